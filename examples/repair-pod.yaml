@@ -1,4 +1,4 @@
-# A shell beside a volume that the node plugin refused, with the filesystem tools and no privilege.
+# A shell beside a volume that the node plugin refused, with the filesystem tools.
 # The volume is named a second time, as a block volume, so nothing mounts or formats it.
 # docs/refusals.md has the steps. Replace the volume id, the zone and, with the one you run, the image.
 apiVersion: v1
@@ -55,6 +55,8 @@ spec:
       securityContext:
         runAsUser: 0
         allowPrivilegeEscalation: false
+        # xfs_repair needs this to flush the disk. Without it, it stops midway and leaves the volume unmountable.
+        capabilities: { add: [SYS_ADMIN] }
       volumeDevices:
         - name: volume
           devicePath: /dev/volume

@@ -25,7 +25,8 @@ if ! command -v etcd >/dev/null || ! command -v containerd >/dev/null; then
   (cd "$daemons.new" && apt-get download -qq etcd-server containerd && for deb in *.deb; do dpkg --extract "$deb" . && rm "$deb"; done)
   mv "$daemons.new" "$daemons"
 fi
-PATH=$(scripts/conda.sh kubernetes-1.34.3 kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3):$PATH
+version=${CLEAT_KUBERNETES:-1.34.3}
+PATH=$(scripts/conda.sh "kubernetes-$version" kubernetes-{server,node,client}="$version"):$PATH
 PATH=$(scripts/helm.sh):$PATH
 
 sidecars=$(cksum <tools/sidecars/go.mod)

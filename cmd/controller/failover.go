@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/cleat/cleat/internal/automation"
+	"github.com/cleat/cleat/internal/failover"
 	"github.com/cleat/cleat/internal/process"
-	"github.com/cleat/cleat/pkg/failover"
 )
 
 const soonestForce = 10 * time.Second

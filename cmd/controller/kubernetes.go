@@ -22,10 +22,10 @@ import (
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/leader"
 	"github.com/cleat/cleat/internal/process"
+	"github.com/cleat/cleat/internal/settle"
 	"github.com/cleat/cleat/pkg/attach"
 	"github.com/cleat/cleat/pkg/cloud"
 	"github.com/cleat/cleat/pkg/expand"
-	"github.com/cleat/cleat/pkg/expand/settle"
 )
 
 const component = "cleat-controller"

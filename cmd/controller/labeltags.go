@@ -7,8 +7,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/cleat/cleat/internal/automation"
+	"github.com/cleat/cleat/internal/labeltags"
 	"github.com/cleat/cleat/pkg/driver"
-	"github.com/cleat/cleat/pkg/labeltags"
 )
 
 type labelTagOptions struct {

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 	"time"
 
@@ -82,7 +81,8 @@ func run(ctx context.Context, o options) error {
 
 	config := driver.ControllerConfig{Cloud: ebs, Tagging: o.tagging, NodeLocalVolumes: o.nodeLocalVolumes}
 	if cluster != nil {
-		config.Notifier, config.Wishes, config.Guard = cluster.notifier, cluster.resizes, cluster.guard.Check
+		config.Notifier, config.Guard = cluster.notifier, cluster.guard.Check
+		config.Wish, config.RecordedSnapshot = cluster.resizes.Wish, cluster.inventory.RecordedSnapshot
 		cluster.addLabelTags(&config, ebs, o.maxStaleness)
 		cluster.addAutoGrow(ebs)
 	}
@@ -115,12 +115,10 @@ func connect(ctx context.Context, o options, p *process.Process, cluster *cluste
 	if o.sdkDebugLog {
 		connection.DebugLog = p.Log
 	}
-	settings, err := connection.Load(ctx)
+	config, err := connection.Load(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return cloud.New(cloud.Config{
-		AWS: settings, Endpoint: strings.TrimSpace(os.Getenv("AWS_EC2_ENDPOINT")), MaxStaleness: o.maxStaleness,
-		Log: p.Log, Metrics: p.Metrics, DeprecatedMetrics: o.deprecatedMetrics,
-	}), nil
+	config.MaxStaleness, config.Log, config.Metrics, config.DeprecatedMetrics = o.maxStaleness, p.Log, p.Metrics, o.deprecatedMetrics
+	return cloud.New(config), nil
 }

@@ -9,15 +9,14 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/metadata"
 	"github.com/cleat/cleat/internal/prestop"
 	"github.com/cleat/cleat/internal/process"
+	"github.com/cleat/cleat/internal/settle"
 	"github.com/cleat/cleat/internal/taint"
 	"github.com/cleat/cleat/pkg/driver"
-	"github.com/cleat/cleat/pkg/expand/settle"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -52,11 +51,8 @@ func (c *cluster) getNode(ctx context.Context, name string) (*corev1.Node, error
 }
 
 func (c *cluster) isAttachedHere(ctx context.Context, id volume.ID) (bool, error) {
-	_, err := kube.Get(ctx, c.client.Attachments, kube.AttachmentName(id, c.node))
-	if apierrors.IsNotFound(err) {
-		return false, nil
-	}
-	return err == nil, err
+	attachment, err := kube.Find(ctx, c.client.Attachments, kube.AttachmentName(id, c.node))
+	return attachment != nil, err
 }
 
 func (c *cluster) preStop(ctx context.Context) error {

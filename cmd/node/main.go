@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/spf13/pflag"
@@ -21,15 +22,17 @@ import (
 	"github.com/cleat/cleat/internal/nvmestats"
 	"github.com/cleat/cleat/internal/process"
 	"github.com/cleat/cleat/internal/registration"
+	"github.com/cleat/cleat/internal/settle"
 	"github.com/cleat/cleat/internal/usage"
 	"github.com/cleat/cleat/pkg/driver"
-	"github.com/cleat/cleat/pkg/expand/settle"
 	"github.com/cleat/cleat/pkg/host"
 )
 
 const (
 	program     = "cleat-node"
 	preStopHook = "pre-stop-hook"
+
+	deadMountCheck = 15 * time.Second
 )
 
 type options struct {
@@ -114,7 +117,8 @@ func assemble(ctx context.Context, o options, p *process.Process, cluster *clust
 	}
 	node := driver.NewNode(config)
 
-	plugin.Tasks = append(plugin.Tasks, node.WatchMounts, func(ctx context.Context) error {
+	watch := func(ctx context.Context) error { return node.WatchMounts(ctx, deadMountCheck) }
+	plugin.Tasks = append(plugin.Tasks, watch, func(ctx context.Context) error {
 		instance, err := info.Identify(ctx)
 		if err != nil {
 			return err

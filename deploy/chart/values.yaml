@@ -54,6 +54,7 @@ controller:
   region: ""
   k8sTagClusterId: ""
   extraVolumeTags: {}
+  # For the provisioner. The snapshotter always has it, since Cleat must know which VolumeSnapshotContent asks.
   extraCreateMetadata: true
   defaultFsType: ext4
   enableNodeLocalVolumes: false

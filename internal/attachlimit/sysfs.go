@@ -50,8 +50,7 @@ func readHardware(sys fs.FS) hardware {
 		}
 	}
 	for _, controller := range list("class/nvme/*") {
-		digits, isEBS := strings.CutPrefix(read(controller, "serial"), "vol")
-		if id := volume.ID("vol-" + strings.TrimPrefix(digits, "-")); isEBS && id.Valid() {
+		if id, isEBS := volume.IDOfSerial(read(controller, "serial")); isEBS {
 			h.volumes = append(h.volumes, id)
 		}
 	}

@@ -102,7 +102,7 @@ func (s *Sim) checkAttach(v Volume, inst Instance, a Attachment) *Error {
 	case !deviceSyntax.MatchString(a.Device):
 		return invalidValue("Value (%s) for parameter device is invalid. %[1]s is not a valid EBS device name.", a.Device)
 	case inst.State != Running && inst.State != Stopped:
-		return refuse("IncorrectInstanceState", "The instance '%s' is not in a valid state for this operation: it is '%s'.", inst.ID, inst.State)
+		return refuse(s.settings.Quirks.NotRunningCode, "Instance '%s' is not 'running'.", inst.ID)
 	case v.Zone != inst.Zone || v.OutpostARN != inst.OutpostARN:
 		return refuse("InvalidVolume.ZoneMismatch", "The volume '%s' is not in the same availability zone as instance '%s'", v.ID, inst.ID)
 	case v.Attachment(inst.ID).State != Detached, len(v.Attachments) > 0 && !v.MultiAttach:

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"net/url"
-	"slices"
 )
 
 // AddVolume makes an available volume that even the stalest read shows. It defaults to 1 GiB of gp3 in the first zone.
@@ -69,17 +68,6 @@ func (s *Sim) AddSnapshot(snap Snapshot) Snapshot {
 	s.putSnapshot(snap)
 	s.snapshots.settle(snap.ID)
 	return snap
-}
-
-// UpdateSnapshot changes a snapshot at once. The function must not call the simulator.
-func (s *Sim) UpdateSnapshot(id string, change func(*Snapshot)) {
-	s.lock()
-	defer s.unlock()
-	if snap := s.snapshot(id); snap.State != Deleted {
-		snap.Tags, snap.FastRestoreZones = cloneTags(snap.Tags), slices.Clone(snap.FastRestoreZones)
-		change(&snap)
-		s.putSnapshot(snap)
-	}
 }
 
 // Attach attaches a volume at once, if EC2's rules allow it.

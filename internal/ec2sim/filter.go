@@ -148,8 +148,18 @@ func (l listing[T]) list(s *Sim, r *request, at time.Time) ([]T, *Error) {
 		return nil, err
 	}
 	candidates := l.candidates(r, ids)
+	candidates = candidates[firstAfter(candidates, after):]
+	if s.settings.Quirks.PagesBeforeFilters && size >= 0 {
+		if candidates = l.store.sorted[firstAfter(l.store.sorted, after):]; len(candidates) > size {
+			candidates = candidates[:size]
+			if size > 0 {
+				after = candidates[size-1].id
+			}
+			writeToken(r, after)
+		}
+	}
 	var items []T
-	for _, rec := range candidates[firstAfter(candidates, after):] {
+	for _, rec := range candidates {
 		item, ok := rec.seenAt(at)
 		if !ok || !l.exists(item) || !matches(item) || l.keep != nil && !l.keep(item) {
 			continue

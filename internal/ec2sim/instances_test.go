@@ -26,7 +26,7 @@ func TestAttachAndDetachRefusals(t *testing.T) {
 		equal(t, w.attach(free, node, "/dev/xvdzz"), "InvalidParameterValue")
 		equal(t, w.attach(free, instance(ec2sim.Instance{Type: "m4.large", HiddenDevices: []string{"/dev/sdb"}}), "/dev/xvdb"), "InvalidParameterValue")
 		equal(t, w.attach(free, instance(ec2sim.Instance{Zone: zoneB}), "/dev/sdf"), "InvalidVolume.ZoneMismatch")
-		equal(t, w.attach(free, instance(ec2sim.Instance{State: ec2sim.Stopping}), "/dev/sdf"), "IncorrectInstanceState")
+		equal(t, w.attach(free, instance(ec2sim.Instance{State: ec2sim.Stopping}), "/dev/sdf"), "IncorrectState")
 		equal(t, w.attach(free, unknownMachine, "/dev/sdf"), "InvalidInstanceID.NotFound")
 		equal(t, w.attach(unknownVolume, node, "/dev/sdf"), "InvalidVolume.NotFound")
 		equal(t, w.attach("fake", node, "/dev/sdf"), "InvalidVolumeID.Malformed")

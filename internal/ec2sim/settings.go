@@ -75,6 +75,8 @@ type Quirks struct {
 	ConvertToBaseline bool
 	// ShortPages cuts pages short, even to nothing, while they still carry a token.
 	ShortPages bool
+	// PagesBeforeFilters makes MaxResults count the resources that are looked at, and not those that match.
+	PagesBeforeFilters bool
 	// StaleMutations makes a mutation answer NotFound for a volume or snapshot that a read would not show yet.
 	StaleMutations bool
 	// DetachedLingers is how long DescribeVolumes goes on listing an attachment as detached.
@@ -85,6 +87,8 @@ type Quirks struct {
 	OverLimitStalls bool
 	// ModificationRateCode refuses one modification too many (VolumeModificationRateExceeded).
 	ModificationRateCode string
+	// NotRunningCode refuses an attach to an instance that is neither running nor stopped (IncorrectState).
+	NotRunningCode string
 	// LockedSnapshotCode refuses to delete a locked snapshot (SnapshotLocked).
 	LockedSnapshotCode string
 }
@@ -96,7 +100,7 @@ func defaultSettings() Settings {
 			GiB: map[string]int{}, IOPS: map[string]int{},
 			Snapshots: 100_000, Copies: 5, FastRestores: 5, InitializationRate: 5000,
 		},
-		Quirks:                 Quirks{ModificationRateCode: "VolumeModificationRateExceeded", LockedSnapshotCode: "SnapshotLocked"},
+		Quirks:                 Quirks{NotRunningCode: "IncorrectState", ModificationRateCode: "VolumeModificationRateExceeded", LockedSnapshotCode: "SnapshotLocked"},
 		Callers:                map[string]Caller{},
 		BadKMSKeys:             map[string]bool{},
 		FullZones:              map[string]bool{},

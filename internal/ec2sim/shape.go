@@ -1,6 +1,9 @@
 package ec2sim
 
-import "cmp"
+import (
+	"cmp"
+	"slices"
+)
 
 type volumeType struct {
 	minGiB, maxGiB   int
@@ -64,8 +67,11 @@ func checkShape(shape Shape, onOutpost bool) *Error {
 	return checkPerformance(withDefaults(shape), limits, maxThroughput)
 }
 
-// checkDryRun checks a new volume's shape, as EC2 does. aws-ebs-csi-driver learns the highest IOPS from that refusal.
+// checkDryRun checks a request's shape, as EC2 does. aws-ebs-csi-driver learns the highest IOPS from that refusal.
 func checkDryRun(r *request) *Error {
+	if r.action == "ModifyVolume" && !slices.ContainsFunc([]string{"Size", "VolumeType", "Iops", "Throughput", "MultiAttachEnabled"}, r.has) {
+		return invalidValue("Invalid input: Must specify at least one of size, type, iops, throughput or multi-attach.")
+	}
 	if r.action != "CreateVolume" || !r.has("Size") || !r.has("VolumeType") {
 		return nil
 	}

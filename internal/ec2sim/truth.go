@@ -62,13 +62,6 @@ func (s *Sim) Instance(id string) Instance {
 	return s.instance(id)
 }
 
-// InstanceHistory returns all that an instance has been.
-func (s *Sim) InstanceHistory(id string) History[Instance] {
-	s.lock()
-	defer s.unlock()
-	return s.instances.history(id)
-}
-
 // Calls returns the log of calls in order of arrival, also those still in flight: all of them, or those of some actions.
 func (s *Sim) Calls(actions ...string) []Call {
 	s.lock()

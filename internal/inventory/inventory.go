@@ -1,6 +1,6 @@
 // Package inventory is the controller's view of the cluster: shared informers that keep a small
-// summary of each object. A summary says what needs a look. Whoever then acts reads the object
-// itself, so nothing is ever done on the word of a stale cache.
+// summary of each object. A summary says what needs a look. Whoever then does something that
+// cannot be undone reads the object itself first, or guards the write.
 package inventory
 
 import (
@@ -45,7 +45,7 @@ func New(api kubernetes.Interface, client *kube.Client) *Inventory {
 	core, storage := api.CoreV1(), api.StorageV1()
 	inv.Volumes = newCache(inv, core.PersistentVolumes(), &corev1.PersistentVolume{}, VolumeOf)
 	inv.Claims = newCache(inv, core.PersistentVolumeClaims(""), &corev1.PersistentVolumeClaim{}, inv.claimOf)
-	inv.Pods = newCacheOfSome(inv, core.Pods(""), &corev1.Pod{}, podOf, func(pod *corev1.Pod) bool { return len(ClaimsOf(pod)) > 0 })
+	inv.Pods = newCacheOfSome(inv, core.Pods(""), &corev1.Pod{}, podOf, func(pod *corev1.Pod) bool { return len(kube.ClaimsOf(pod)) > 0 })
 	inv.Attachments = newCache(inv, storage.VolumeAttachments(), &storagev1.VolumeAttachment{}, AttachmentOf)
 	inv.CSINodes = newCache(inv, storage.CSINodes(), &storagev1.CSINode{}, CSINodeOf)
 

@@ -8,7 +8,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/cleat/cleat/internal/kube"
-	"github.com/cleat/cleat/pkg/expand/settle"
+	"github.com/cleat/cleat/internal/settle"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -71,21 +71,7 @@ type Pod struct {
 }
 
 func podOf(pod *corev1.Pod) Pod {
-	finished := pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
-	return Pod{Meta: metaOf(pod), Node: pod.Spec.NodeName, Claims: ClaimsOf(pod), Finished: finished}
-}
-
-// ClaimsOf returns the names of the claims that a pod uses.
-func ClaimsOf(pod *corev1.Pod) (claims []string) {
-	for _, v := range pod.Spec.Volumes {
-		switch {
-		case v.PersistentVolumeClaim != nil:
-			claims = append(claims, v.PersistentVolumeClaim.ClaimName)
-		case v.Ephemeral != nil:
-			claims = append(claims, pod.Name+"-"+v.Name)
-		}
-	}
-	return claims
+	return Pod{Meta: metaOf(pod), Node: pod.Spec.NodeName, Claims: kube.ClaimsOf(pod), Finished: kube.Finished(pod)}
 }
 
 // Attachment summarises a VolumeAttachment. Of another driver's it has only the Meta.

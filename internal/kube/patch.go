@@ -50,15 +50,3 @@ func difference(before, after Object) ([]byte, error) {
 	}
 	return jsonpatch.CreateMergePatch(from, to)
 }
-
-// Getter reads objects of one kind from the API server.
-type Getter[T Object] interface {
-	Get(ctx context.Context, name string, opts metav1.GetOptions) (T, error)
-}
-
-// Get reads the newest version of an object, within RequestTimeout.
-func Get[T Object](ctx context.Context, client Getter[T], name string) (T, error) {
-	ctx, cancel := context.WithTimeout(ctx, RequestTimeout)
-	defer cancel()
-	return client.Get(ctx, name, metav1.GetOptions{})
-}

@@ -12,21 +12,38 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
 // VolumeID returns the volume that a PersistentVolume names, if it is one of this driver's or an in-tree EBS one.
 func VolumeID(spec *corev1.PersistentVolumeSpec) (volume.ID, bool) {
-	var handle string
 	switch {
 	case spec.CSI != nil && spec.CSI.Driver == volume.DriverName:
-		handle = spec.CSI.VolumeHandle
+		return HandleID[volume.ID](spec.CSI.VolumeHandle), true
 	case spec.AWSElasticBlockStore != nil:
-		handle = path.Base(spec.AWSElasticBlockStore.VolumeID) // vol-… or aws://zone/vol-…
-	default:
-		return "", false
+		return HandleID[volume.ID](spec.AWSElasticBlockStore.VolumeID), true
 	}
-	return volume.ID(strings.ToLower(strings.TrimSpace(handle))), true
+	return "", false
+}
+
+// HandleID reads the id of a volume or snapshot: in any letter case, with stray spaces, or in the in-tree form aws://ZONE/ID.
+func HandleID[ID ~string](handle string) ID {
+	handle = keys.CleanID[string](handle)
+	if strings.HasPrefix(handle, "aws://") {
+		handle = path.Base(handle)
+	}
+	return ID(handle)
+}
+
+// ProvisionerOf returns the provisioner that Kubernetes has asked for a claim's volume, or "".
+func ProvisionerOf(claim *corev1.PersistentVolumeClaim) string {
+	return claim.Annotations["volume.kubernetes.io/storage-provisioner"]
+}
+
+// ProvisionedBy returns the provisioner that made a PersistentVolume, or "" for one that was written by hand.
+func ProvisionedBy(pv *corev1.PersistentVolume) string {
+	return pv.Annotations["pv.kubernetes.io/provisioned-by"]
 }
 
 // NodeDriver returns what kubelet has recorded of this driver on a node, or nil.

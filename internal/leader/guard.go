@@ -20,9 +20,6 @@ import (
 	"github.com/cleat/cleat/pkg/volume"
 )
 
-// AnotherController is the reason of the Guard's refusals.
-const AnotherController volume.Reason = "AnotherController"
-
 // driverLeases are the Leases that a controller for this driver name holds, itself or through its sidecars.
 var driverLeases = []string{
 	"ebs-csi-aws-com", "external-resizer-ebs-csi-aws-com", "external-snapshotter-leader-ebs-csi-aws-com",
@@ -54,7 +51,7 @@ func NewGuard(api kubernetes.Interface, namespace string, log *slog.Logger, metr
 		Name: "cleat_another_controller",
 		Help: "1 while Cleat refuses to act because a controller for its driver name runs in another namespace.",
 	}, func() float64 {
-		if volume.ReasonOf(g.Check()) == AnotherController {
+		if volume.ReasonOf(g.Check()) == volume.AnotherController {
 			return 1
 		}
 		return 0
@@ -172,7 +169,7 @@ func (g *Guard) state() verdict {
 	for _, key := range slices.Sorted(maps.Keys(g.rivals)) {
 		if r := g.rivals[key]; time.Now().Before(r.until) {
 			v.until = r.until
-			v.refusal = volume.Unavailable.Because(AnotherController, "another controller for %s runs in namespace %s, where %q holds the Lease %s. "+
+			v.refusal = volume.Unavailable.Because(volume.AnotherController, "another controller for %s runs in namespace %s, where %q holds the Lease %s. "+
 				"Cleat, in namespace %s, does nothing until that one has been removed or scaled to zero", volume.DriverName, r.namespace, r.holder, r.lease, g.namespace)
 			break
 		}

@@ -116,7 +116,7 @@ func TestTheGuardRefusesWhileAnotherControllerRenews(t *testing.T) {
 				api.Put(lease("ebs", name, "peer-0", time.Now().Add(-time.Hour)))
 				w.want(t, "beside "+name, 0)
 			}
-			if err := g.Check(); volume.ReasonOf(err) != AnotherController || !strings.Contains(err.Error(), `namespace ebs, where "peer-0" holds the Lease `+name) {
+			if err := g.Check(); volume.ReasonOf(err) != volume.AnotherController || !strings.Contains(err.Error(), `namespace ebs, where "peer-0" holds the Lease `+name) {
 				t.Errorf("the refusal is %v", err)
 			}
 			kubetest.Pass(15 * time.Second)

@@ -15,7 +15,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/cleat/cleat/pkg/volume"
+	"github.com/cleat/cleat/internal/keys"
 )
 
 const (
@@ -138,7 +138,7 @@ func TestFailureNamesEachSource(t *testing.T) {
 
 func TestRegion(t *testing.T) {
 	requests := serveIMDS(t, answering(new(sync.Map)))
-	fargate := withNode(bothSources, "aws:///eu-north-1a/0123456789/fargate-ip-10-0-0-1", map[string]string{volume.TopologyZone: "eu-north-1a"})
+	fargate := withNode(bothSources, "aws:///eu-north-1a/0123456789/fargate-ip-10-0-0-1", map[string]string{keys.TopologyZone: "eu-north-1a"})
 	for _, step := range []struct{ variable, value, want string }{
 		{"AWS_EC2_METADATA_DISABLED", "false", "us-west-2"},
 		{"AWS_EC2_METADATA_DISABLED", " True ", "eu-north-1"},
@@ -165,13 +165,13 @@ func TestInstanceFromNode(t *testing.T) {
 		{"aws:///us-west-2-lax-1a/" + testID, nil, Instance{ID: testID, Zone: "us-west-2-lax-1a", Region: "us-west-2"}},
 		{"aws://us-gov-west-1a/" + testID, nil, Instance{ID: testID, Zone: "us-gov-west-1a", Region: "us-gov-west-1"}},
 		{"aws:////" + testID, map[string]string{
-			volume.TopologyZone: "us-west-2a", corev1.LabelInstanceTypeStable: "m7i.large",
-			volume.TopologyPartition: "aws", volume.TopologyRegion: "us-west-2",
-			volume.TopologyAccountID: "111122223333", volume.TopologyOutpostID: "op-0123456789abcdef0",
+			keys.TopologyZone: "us-west-2a", corev1.LabelInstanceTypeStable: "m7i.large",
+			keys.TopologyPartition: "aws", keys.TopologyRegion: "us-west-2",
+			keys.TopologyAccountID: "111122223333", keys.TopologyOutpostID: "op-0123456789abcdef0",
 		}, Instance{ID: testID, Type: "m7i.large", Zone: "us-west-2a", Region: "us-west-2", OutpostARN: outpost}},
 		{"aws:////" + testID, nil, Instance{}},
-		{"k3s://zone/" + testID, map[string]string{volume.TopologyZone: "us-west-2a"}, Instance{}},
-		{"", map[string]string{volume.TopologyZone: "us-west-2a"}, Instance{}},
+		{"k3s://zone/" + testID, map[string]string{keys.TopologyZone: "us-west-2a"}, Instance{}},
+		{"", map[string]string{keys.TopologyZone: "us-west-2a"}, Instance{}},
 	} {
 		got, _, err := identify(t, withNode(bothSources, c.providerID, c.labels))
 		if got != c.want || (err != nil) != (c.want == Instance{}) {

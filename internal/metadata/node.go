@@ -11,6 +11,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -58,7 +59,7 @@ func (s *nodeSource) Instance(ctx context.Context) (Instance, error) {
 	instance := Instance{
 		ID:         id,
 		Type:       cmp.Or(labels[corev1.LabelInstanceTypeStable], labels[corev1.LabelInstanceType]),
-		Zone:       cmp.Or(labels[volume.TopologyZone], labels[corev1.LabelFailureDomainBetaZone], zone),
+		Zone:       cmp.Or(labels[keys.TopologyZone], labels[corev1.LabelFailureDomainBetaZone], zone),
 		OutpostARN: outpostARN(labels),
 	}
 	instance.Region = cmp.Or(labels[corev1.LabelTopologyRegion], regionOfZone.FindString(instance.Zone))
@@ -71,11 +72,11 @@ func (s *nodeSource) Instance(ctx context.Context) (Instance, error) {
 
 // outpostARN reads back the topology of an earlier registration. Kubernetes has no other record of an Outpost.
 func outpostARN(labels map[string]string) string {
-	if labels[volume.TopologyOutpostID] == "" {
+	if labels[keys.TopologyOutpostID] == "" {
 		return ""
 	}
 	return fmt.Sprintf("arn:%s:outposts:%s:%s:outpost/%s",
-		labels[volume.TopologyPartition], labels[volume.TopologyRegion], labels[volume.TopologyAccountID], labels[volume.TopologyOutpostID])
+		labels[keys.TopologyPartition], labels[keys.TopologyRegion], labels[keys.TopologyAccountID], labels[keys.TopologyOutpostID])
 }
 
 // Devices trusts the labeler's labels only when asked to: they go stale once the labeler is removed.

@@ -17,7 +17,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/cleat/cleat/internal/attachlimit"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/metadata"
+	"github.com/cleat/cleat/internal/sleep"
 	"github.com/cleat/cleat/pkg/driver"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -71,10 +73,8 @@ func (p *Provider) Identify(ctx context.Context) (volume.InstanceID, error) {
 		case ctx.Err() == nil:
 			p.log.Warn("looking for the instance again", "error", s.err, "in", delay)
 		}
-		select {
-		case <-ctx.Done():
-			return "", ctx.Err()
-		case <-time.After(delay):
+		if err := sleep.For(ctx, delay); err != nil {
+			return "", err
 		}
 	}
 }
@@ -100,9 +100,9 @@ func (p *Provider) Info(ctx context.Context) (driver.NodeInfo, error) {
 // topology has the keys of aws-ebs-csi-driver and no more: the provisioner wants the same keys on every node.
 func topology(instance metadata.Instance) (map[string]string, error) {
 	segments := map[string]string{
-		volume.TopologyZone:       instance.Zone,
-		volume.TopologyLegacyZone: instance.Zone,
-		volume.TopologyOS:         runtime.GOOS,
+		keys.TopologyZone:       instance.Zone,
+		keys.TopologyLegacyZone: instance.Zone,
+		keys.TopologyOS:         runtime.GOOS,
 	}
 	if instance.OutpostARN == "" {
 		return segments, nil
@@ -111,9 +111,9 @@ func topology(instance metadata.Instance) (map[string]string, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reading the Outpost %q: %w", instance.OutpostARN, err)
 	}
-	segments[volume.TopologyPartition] = outpost.Partition
-	segments[volume.TopologyRegion] = outpost.Region
-	segments[volume.TopologyAccountID] = outpost.AccountID
-	segments[volume.TopologyOutpostID] = strings.TrimPrefix(outpost.Resource, "outpost/")
+	segments[keys.TopologyPartition] = outpost.Partition
+	segments[keys.TopologyRegion] = outpost.Region
+	segments[keys.TopologyAccountID] = outpost.AccountID
+	segments[keys.TopologyOutpostID] = strings.TrimPrefix(outpost.Resource, "outpost/")
 	return segments, nil
 }

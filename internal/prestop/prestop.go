@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/cleat/cleat/internal/kube"
+	"github.com/cleat/cleat/internal/sleep"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -59,10 +60,8 @@ func Wait(ctx context.Context, client *kube.Client, nodeName string, log *slog.L
 				log.Info("waiting for volumes to detach", "attachments", waitingFor)
 			}
 		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(interval):
+		if err := sleep.For(ctx, interval); err != nil {
+			return err
 		}
 	}
 }

@@ -11,8 +11,8 @@ import (
 	"testing"
 )
 
-// Root is the module's directory, seen from a test that is two levels down.
-const Root = "../.."
+// root is the module's directory, seen from a test that is two levels down.
+const root = "../.."
 
 const page = "docs/reference.md"
 
@@ -23,7 +23,7 @@ type Names map[string]string
 // A missing row is suggested for the first heading.
 func Check(t testing.TB, names Names, headings ...string) {
 	t.Helper()
-	text, err := os.ReadFile(Root + "/" + page)
+	text, err := os.ReadFile(root + "/" + page)
 	if err != nil {
 		t.Fatal(err)
 	}

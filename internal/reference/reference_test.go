@@ -87,7 +87,7 @@ func TestMonitoringNamesRealMetrics(t *testing.T) {
 	known := metrics(t)
 	ofHistogram := regexp.MustCompile(`_(bucket|count|sum)$`)
 	for _, path := range []string{"deploy/monitoring/alerts.yaml", "deploy/monitoring/dashboard.json", "docs/monitoring.md"} {
-		text, err := os.ReadFile(Root + "/" + path)
+		text, err := os.ReadFile(root + "/" + path)
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -6,16 +6,25 @@ import (
 	"go/token"
 	"os"
 	"os/exec"
+	"os/user"
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 )
 
 func goCommand(args ...string) (string, error) {
 	command := exec.Command("go", args...)
 	// Under the race detector cgo is on, which would compile every dependency a third time.
-	command.Dir, command.Env = Root, append(os.Environ(), "CGO_ENABLED=0")
+	command.Dir, command.Env = root, append(os.Environ(), "CGO_ENABLED=0")
+	// `make test` runs tests through sudo, and root's own build cache would take minutes to fill.
+	if u, err := user.LookupId(os.Getenv("SUDO_UID")); err == nil && os.Geteuid() == 0 {
+		uid, _ := strconv.ParseUint(u.Uid, 10, 32)
+		gid, _ := strconv.ParseUint(u.Gid, 10, 32)
+		command.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uint32(uid), Gid: uint32(gid)}}
+		command.Env = append(command.Env, "HOME="+u.HomeDir)
+	}
 	command.Stderr = os.Stderr
 	out, err := command.Output()
 	return string(out), err

@@ -18,13 +18,12 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
-	"github.com/cleat/cleat/pkg/volume"
+	"github.com/cleat/cleat/internal/sleep"
 )
 
 const (
-	key = volume.DriverName + "/agent-not-ready"
-
 	readyCheck            = 100 * time.Millisecond
 	firstRetry, lastRetry = 250 * time.Millisecond, 15 * time.Second
 	// watchLife also bounds how long a connection that went silent can hide the taint.
@@ -54,7 +53,7 @@ func (r Remover) Run(ctx context.Context) error {
 		default:
 			r.Log.Warn("watching the Node for the start-up taint", "error", err)
 		}
-		sleep(ctx, wait.Jitter(delay, 1))
+		_ = sleep.For(ctx, wait.Jitter(delay, 1))
 	}
 }
 
@@ -87,7 +86,7 @@ func (r Remover) watch(ctx context.Context) error {
 func (r Remover) removeWhenReady(ctx context.Context) {
 	for delay := firstRetry; ctx.Err() == nil; {
 		if r.Ready() != nil {
-			sleep(ctx, readyCheck)
+			_ = sleep.For(ctx, readyCheck)
 			continue
 		}
 		err := r.remove(ctx)
@@ -95,7 +94,7 @@ func (r Remover) removeWhenReady(ctx context.Context) {
 			return
 		}
 		r.Log.Warn("the start-up taint stays for now", "error", err)
-		sleep(ctx, delay)
+		_ = sleep.For(ctx, delay)
 		delay = min(2*delay, lastRetry)
 	}
 }
@@ -127,12 +126,12 @@ func (r Remover) remove(ctx context.Context) error {
 	if _, err := r.Client.Nodes.Patch(ctx, r.Node, types.JSONPatchType, patch, metav1.PatchOptions{}); err != nil {
 		return fmt.Errorf("patching the Node: %w", err)
 	}
-	r.Log.Info("removed the start-up taint", "taint", key)
+	r.Log.Info("removed the start-up taint", "taint", keys.StartupTaint)
 	return nil
 }
 
 func tainted(node *corev1.Node) bool {
-	return slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == key })
+	return slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == keys.StartupTaint })
 }
 
 // removal tests each entry before it removes it, so a list that has moved fails the patch. A resource version
@@ -145,16 +144,9 @@ func removal(node *corev1.Node) ([]byte, error) {
 	}
 	patch := []operation{{"test", "/metadata/uid", string(node.UID)}}
 	for i, taint := range slices.Backward(node.Spec.Taints) {
-		if path := fmt.Sprintf("/spec/taints/%d", i); taint.Key == key {
-			patch = append(patch, operation{"test", path + "/key", key}, operation{"remove", path, ""})
+		if path := fmt.Sprintf("/spec/taints/%d", i); taint.Key == keys.StartupTaint {
+			patch = append(patch, operation{"test", path + "/key", keys.StartupTaint}, operation{"remove", path, ""})
 		}
 	}
 	return json.Marshal(patch)
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
 }

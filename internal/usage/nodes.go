@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 )
 
@@ -60,7 +61,7 @@ func (n *Nodes) address(ctx context.Context, node string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, kube.RequestTimeout)
 	defer cancel()
 	pods, err := n.Pods(ctx, metav1.ListOptions{
-		LabelSelector: "app=ebs-csi-node", FieldSelector: fields.OneTermEqualSelector("spec.nodeName", node).String(), ResourceVersion: "0",
+		LabelSelector: "app=" + keys.AppNodePlugin, FieldSelector: fields.OneTermEqualSelector("spec.nodeName", node).String(), ResourceVersion: "0",
 	})
 	if err != nil {
 		return "", err
@@ -76,7 +77,7 @@ func (n *Nodes) address(ctx context.Context, node string) (string, error) {
 			return address, nil
 		}
 	}
-	return "", fmt.Errorf("no pod with the label app=ebs-csi-node and a port named %s runs on %s", PortName, node)
+	return "", fmt.Errorf("no pod with the label app=%s and a port named %s runs on %s", keys.AppNodePlugin, PortName, node)
 }
 
 func addressOf(pod corev1.Pod) string {

@@ -33,7 +33,7 @@ func (t *term) publish(ctx context.Context, op *operation) error {
 		return err
 	}
 	if instance == "" {
-		return volume.Blocked.Because(nodeNotRegistered, "the CSINode %s does not list %s, so its instance is not known. "+
+		return volume.Blocked.Because(volume.NodeNotRegistered, "the CSINode %s does not list %s, so its instance is not known. "+
 			"The attach goes on once the node plugin runs there", op.va.Spec.NodeName, volume.DriverName)
 	}
 	request, err := t.holdVolume(ctx, op.va)

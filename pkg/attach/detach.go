@@ -31,7 +31,7 @@ func (t *term) unpublish(ctx context.Context, op *operation) error {
 	// They differ when a new instance has taken the node's name, and the volume may be on either.
 	instances := slices.Compact([]volume.InstanceID{current, inventory.AttachmentOf(op.va).Instance})
 	if instances = slices.DeleteFunc(instances, func(i volume.InstanceID) bool { return i == "" }); len(instances) == 0 {
-		return volume.Blocked.Because(nodeNotRegistered, "neither the CSINode %s nor the annotation %s names the instance to detach from. "+
+		return volume.Blocked.Because(volume.NodeNotRegistered, "neither the CSINode %s nor the annotation %s names the instance to detach from. "+
 			"Set that annotation on the VolumeAttachment to the instance's id", op.va.Spec.NodeName, inventory.NodeIDAnnotation)
 	}
 	for _, instance := range instances {
@@ -44,7 +44,7 @@ func (t *term) unpublish(ctx context.Context, op *operation) error {
 	// the detach, and could otherwise ask for the next attach while the name is still taken.
 	va, err := kube.Get(ctx, t.Inventory.Client.Attachments, op.va.Name)
 	if err != nil || va.UID != op.va.UID {
-		return ignoreNotFound(err)
+		return kube.IgnoreNotFound(err)
 	}
 	if op.va, err = kube.Patch(ctx, t.Inventory.Client.Attachments, va, removeFinalizer[*storagev1.VolumeAttachment]); err != nil {
 		op.va = va
@@ -92,5 +92,5 @@ func (t *term) release(ctx context.Context, name string) error {
 	if err == nil && releasable(inventory.VolumeOf(pv)) {
 		_, err = kube.Patch(ctx, t.Inventory.Client.Volumes, pv, removeFinalizer[*corev1.PersistentVolume])
 	}
-	return ignoreNotFound(err)
+	return kube.IgnoreNotFound(err)
 }

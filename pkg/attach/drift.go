@@ -10,6 +10,7 @@ import (
 
 	"github.com/cleat/cleat/internal/automation"
 	"github.com/cleat/cleat/internal/inventory"
+	"github.com/cleat/cleat/internal/sleep"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -86,10 +87,8 @@ func (d *drift) run(ctx context.Context) {
 				wait = min(wait, confirmAfter)
 			}
 		}
-		select {
-		case <-ctx.Done():
+		if sleep.For(ctx, wait) != nil {
 			return
-		case <-time.After(wait):
 		}
 	}
 }

@@ -62,10 +62,10 @@ func (t *term) operate(ctx context.Context, name string, d direction, work func(
 	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
 		va, err := kube.Get(ctx, t.Inventory.Client.Attachments, name)
 		if err != nil || !d.due(inventory.AttachmentOf(va)) {
-			return ignoreNotFound(err)
+			return kube.IgnoreNotFound(err)
 		}
 		op := &operation{direction: d, term: t, va: va}
-		err = ignoreNotFound(work(ctx, op))
+		err = kube.IgnoreNotFound(work(ctx, op))
 		if err != nil && ctx.Err() == nil && !apierrors.IsConflict(err) {
 			op.fail(ctx, err)
 		}
@@ -127,7 +127,7 @@ func (op *operation) fail(ctx context.Context, err error) {
 func (op *operation) setStatus(ctx context.Context, change func(*storagev1.VolumeAttachmentStatus)) error {
 	va, err := kube.PatchAnyVersion(ctx, op.term.Inventory.Client.Attachments, op.va, func(va *storagev1.VolumeAttachment) { change(&va.Status) }, "status")
 	if err != nil {
-		return ignoreNotFound(fmt.Errorf("writing the status of the VolumeAttachment: %w", err))
+		return kube.IgnoreNotFound(fmt.Errorf("writing the status of the VolumeAttachment: %w", err))
 	}
 	op.va = va
 	return nil

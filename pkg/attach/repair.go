@@ -35,7 +35,7 @@ func (d *drift) resolve(ctx context.Context, confirmed map[difference]volume.Vol
 			count[detached]++
 			err = d.repair(ctx, diff, c, obstacle(actual, instances[diff.instance], c))
 		}
-		if ignoreNotFound(err) != nil && !apierrors.IsConflict(err) {
+		if kube.IgnoreNotFound(err) != nil && !apierrors.IsConflict(err) {
 			d.Log.Warn("drift is left for the next check", "volume", diff.volume, "instance", diff.instance, "error", err)
 		}
 	}
@@ -123,7 +123,7 @@ func (d *drift) repair(ctx context.Context, diff difference, c concerned, obstac
 		obstacle = "--drift-repair-per-minute allows no more repairs just now"
 	}
 	if obstacle != "" {
-		d.tell(c, "AttachmentLost", "%s is no longer attached to %s. Cleat does not attach it again, because %s", diff.volume, diff.instance, obstacle)
+		d.tell(c, string(volume.AttachmentLost), "%s is no longer attached to %s. Cleat does not attach it again, because %s", diff.volume, diff.instance, obstacle)
 		return nil
 	}
 	if _, err := kube.Patch(ctx, d.Inventory.Client.Attachments, c.attachment, func(va *storagev1.VolumeAttachment) {

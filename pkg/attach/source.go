@@ -18,10 +18,7 @@ import (
 	"github.com/cleat/cleat/pkg/volume"
 )
 
-const (
-	nodeNotRegistered volume.Reason = "NodeNotRegistered"
-	volumeUnknown     volume.Reason = "PersistentVolumeMissing"
-)
+const volumeUnknown volume.Reason = "PersistentVolumeMissing"
 
 // sourceOf returns the attachment's PersistentVolume, which is nil for an inline volume, and the volume in CSI's terms.
 func (t *term) sourceOf(ctx context.Context, va *storagev1.VolumeAttachment) (pv *corev1.PersistentVolume, source *corev1.PersistentVolumeSpec, err error) {
@@ -85,11 +82,4 @@ func addFinalizer[T kube.Object](object T) {
 
 func removeFinalizer[T kube.Object](object T) {
 	object.SetFinalizers(slices.DeleteFunc(object.GetFinalizers(), func(f string) bool { return f == inventory.AttacherFinalizer }))
-}
-
-func ignoreNotFound(err error) error {
-	if apierrors.IsNotFound(err) {
-		return nil
-	}
-	return err
 }

@@ -10,6 +10,8 @@ import (
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/poll"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -33,8 +35,8 @@ var errAttachAgain = errors.New("attach again")
 
 // Attach returns the volume once it is attached to the instance.
 func (c *Cloud) Attach(ctx context.Context, r volume.AttachRequest) (volume.Volume, error) {
-	j := job{request: fmt.Sprintf("attach %v", r), resource: string(r.Volume)}
-	return run(ctx, c, j, func(ctx context.Context) (volume.Volume, error) {
+	j := operation.Job{Request: fmt.Sprintf("attach %v", r), Resource: string(r.Volume)}
+	return operation.Run(ctx, &c.operations, j, func(ctx context.Context) (volume.Volume, error) {
 		for {
 			v, err := c.tryAttach(ctx, r)
 			if errors.Is(err, errAttachAgain) {
@@ -58,9 +60,9 @@ func (c *Cloud) tryAttach(ctx context.Context, r volume.AttachRequest) (volume.V
 	}
 	accepted, err := c.sendAttach(ctx, l)
 	w := &attachWatch{request: r, accepted: accepted, refusal: err, answered: time.Now(), holders: c.newHolderWatch()}
-	w.when = c.confirming(w.answered, soon(0))
-	var expected *expectation
-	var when schedule = w.when
+	w.when = c.confirming(w.answered, poll.Soon(0))
+	var expected *poll.Expectation
+	var when poll.Schedule = w.when
 	switch {
 	case err == nil:
 		expected = c.expect(&c.attaching, attachVolume)
@@ -73,29 +75,29 @@ func (c *Cloud) tryAttach(ctx context.Context, r volume.AttachRequest) (volume.V
 		return volume.Volume{}, err
 	}
 
-	waitingFor(ctx, "waiting for EC2 to attach %s to %s", r.Volume, r.Instance)
+	operation.WaitingFor(ctx, "waiting for EC2 to attach %s to %s", r.Volume, r.Instance)
 	var verdict error
-	s, err := c.volumes.watch(ctx, r.Volume, when, func(s sighting[volume.Volume]) (done bool) {
+	s, err := c.volumes.Watch(ctx, r.Volume, when, func(s poll.Sighting[volume.Volume]) (done bool) {
 		done, verdict = w.see(ctx, s)
 		return done
 	})
-	a, _ := s.value.AttachmentTo(r.Instance)
+	a, _ := s.Value.AttachmentTo(r.Instance)
 	switch {
 	case err != nil:
-		return s.value, err
+		return s.Value, err
 	case verdict == nil && expected != nil:
-		expected.met(s.at)
-		c.attached.put(l, ownAttachment{accepted, s.at}, c.staleness)
+		expected.Met(s.At)
+		c.attached.put(l, ownAttachment{accepted, s.At}, c.staleness)
 	case volume.ReasonOf(verdict) == volume.AttachStuck:
 		volume.NoticeOf(verdict).Send(ctx)
 		c.devices.spoil(r.Instance, a.Device)
 		c.unstuck.put(l, true, 2*stuckAfter)
 		if err := c.detach(ctx, l, false); err != nil {
-			return s.value, err
+			return s.Value, err
 		}
-		return s.value, errAttachAgain
+		return s.Value, errAttachAgain
 	}
-	return s.value, verdict
+	return s.Value, verdict
 }
 
 // standBack holds the retry of a stuck attach while others to the instance are unfinished. Beyond the
@@ -108,10 +110,10 @@ func (c *Cloud) standBack(ctx context.Context, l link) error {
 	if !wasStuck() {
 		return nil
 	}
-	heldBy(ctx, volume.Unavailable.Because(volume.AttachStuck,
+	operation.HeldBy(ctx, volume.Unavailable.Because(volume.AttachStuck,
 		"the attach of %s was stuck, and waits until others to %s have ended; if this recurs, the instance is full: raise --reserved-volume-attachments", l.volume, l.instance))
-	_, err := c.instances.watch(ctx, l.instance, soon(0), func(s sighting[instance]) bool {
-		return !wasStuck() || !slices.ContainsFunc(s.value.moving, func(id volume.ID) bool { return id != l.volume })
+	_, err := c.instances.Watch(ctx, l.instance, poll.Soon(0), func(s poll.Sighting[instance]) bool {
+		return !wasStuck() || !slices.ContainsFunc(s.Value.moving, func(id volume.ID) bool { return id != l.volume })
 	})
 	return err
 }
@@ -122,7 +124,7 @@ func (c *Cloud) sendAttach(ctx context.Context, l link) (volume.Attachment, erro
 		if err != nil {
 			return volume.Attachment{}, err
 		}
-		waitingFor(ctx, "waiting for EC2 to accept attaching %s to %s", l.volume, l.instance)
+		operation.WaitingFor(ctx, "waiting for EC2 to accept attaching %s to %s", l.volume, l.instance)
 		out, err := call(ctx, c, attachVolume, c.ec2.AttachVolume, &ec2.AttachVolumeInput{
 			VolumeId: new(string(l.volume)), InstanceId: new(string(l.instance)), Device: &slot.name, EbsCardIndex: optional(slot.card),
 		})
@@ -147,23 +149,23 @@ type attachWatch struct {
 	refusal  error // nil if EC2 accepted
 	answered time.Time
 	holders  *holderWatch
-	when     *confirmation
+	when     *poll.Confirmation
 
 	// sawInUse is set once a read has shown the reason for a refusal.
 	sawInUse bool
 	stuck    stuckWatch
 }
 
-func (w *attachWatch) see(ctx context.Context, s sighting[volume.Volume]) (done bool, err error) {
-	r, v := w.request, s.value
+func (w *attachWatch) see(ctx context.Context, s poll.Sighting[volume.Volume]) (done bool, err error) {
+	r, v := w.request, s.Value
 	a, here := v.AttachmentTo(r.Instance)
-	current := s.reflects(w.answered)
-	w.when.idle = false
+	current := s.Reflects(w.answered)
+	w.when.Idle = false
 	stuck := w.stuck.see(s, a, w.answered)
-	if gone(v) || (!s.found && current) {
-		return true, cameToNothing(ctx, noSuchVolume(r.Volume))
+	if gone(v) || (!s.Found && current) {
+		return true, operation.CameToNothing(ctx, noSuchVolume(r.Volume))
 	}
-	if w.refusal != nil && !here && !hasCode(w.refusal, codeVolumeInUse, codeWrongState) {
+	if w.refusal != nil && !here && !blamesVolume(w.refusal) {
 		return true, w.refusal
 	}
 
@@ -179,18 +181,21 @@ func (w *attachWatch) see(ctx context.Context, s sighting[volume.Volume]) (done 
 			"%s has been attaching to %s as %s for over %v; it is detached, and tried under another name", v.ID, a.Instance, a.Device, stuckAfter)
 	case a.State == volume.Attached:
 		// It may be an earlier attachment, which has ended since.
-		w.when.idle = true
+		w.when.Idle = true
 		return current || (devicePath(a.Device) == w.accepted.Device && notBefore(a.Since, w.accepted.Since)), nil
 	case a.State == volume.Attaching:
 	case here:
 		w.sawInUse = true
-		heldBy(ctx, stillDetaching(v.ID, a))
+		operation.HeldBy(ctx, stillDetaching(v.ID, a))
 	case w.refusal != nil && usable(v) != nil:
 		return true, usable(v)
 	case w.refusal != nil && v.State == volume.Creating:
 		w.sawInUse = true
-	case w.refusal != nil && (w.sawInUse || current):
+	case w.refusal != nil && w.sawInUse:
 		return true, errAttachAgain
+	case w.refusal != nil && current:
+		// No read explains the refusal. The next try may, and if it fares the same the caller should hear EC2's words.
+		return true, volume.Unavailable.Errorf("%w, though it shows %s as free", w.refusal, v.ID)
 	case current && v.Encrypted:
 		return true, volume.Unavailable.Because(volume.KMSKeyUnusable,
 			"EC2 accepted attaching %s and then gave up, as it does when it cannot use %s: %s", v.ID, keyOf(v), kmsAdvice)
@@ -207,14 +212,14 @@ type stuckWatch struct {
 }
 
 // see needs repeated reads to agree, and the last of them to reflect t: no caller can then have been told that it is attached.
-func (w *stuckWatch) see(s sighting[volume.Volume], a volume.Attachment, t time.Time) bool {
+func (w *stuckWatch) see(s poll.Sighting[volume.Volume], a volume.Attachment, t time.Time) bool {
 	switch {
 	case a.State != volume.Attaching:
 		w.since = time.Time{}
 	case w.since.IsZero():
-		w.since = s.at
-	case s.reflects(t):
-		return s.at.Sub(w.since) >= stuckAfter || (!a.Since.IsZero() && s.at.Sub(a.Since) >= stuckAfter)
+		w.since = s.At
+	case s.Reflects(t):
+		return s.At.Sub(w.since) >= stuckAfter || (!a.Since.IsZero() && s.At.Sub(a.Since) >= stuckAfter)
 	}
 	return false
 }

@@ -4,26 +4,28 @@ import (
 	"context"
 	"time"
 
-	"github.com/aws/aws-sdk-go-v2/service/ec2"
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/trace"
+
+	"github.com/cleat/cleat/internal/sleep"
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/pace"
 )
 
 const (
 	// attemptTimeout ends an HTTP attempt on a connection that went silent.
 	attemptTimeout = 10 * time.Second
+	// searchTimeout is that of the reads which may have to search a large account for a tag.
+	searchTimeout = 30 * time.Second
 	// maxFailures is how many attempts may fail, throttled ones aside, before the caller hears of it.
 	maxFailures  = 5
 	firstBackoff = 200 * time.Millisecond
 )
 
-// method is a method of the SDK's client.
-type method[In, Out any] func(context.Context, *In, ...func(*ec2.Options)) (*Out, error)
-
 // call makes a call that is safe to repeat. It is paced, and retried when it is throttled or fails by chance.
 func call[In, Out any](ctx context.Context, c *Cloud, a action, m method[In, Out], input *In) (out *Out, err error) {
-	t := c.pacer.ticket(a)
+	t := c.pacer.Ticket(a)
 	for failures := 0; ; failures++ {
 		err = c.send(ctx, t, func(ctx context.Context) (err error) {
 			out, err = m(ctx, input)
@@ -39,48 +41,46 @@ func call[In, Out any](ctx context.Context, c *Cloud, a action, m method[In, Out
 }
 
 func backOff(ctx context.Context, d time.Duration, cause error) error {
-	if op := operationOf(ctx); op != nil {
-		defer op.explain(func() error { return cause })()
-	}
-	return sleep(ctx, d)
+	defer operation.Explain(ctx, func() error { return cause })()
+	return sleep.For(ctx, d)
 }
 
 // send makes one attempt when the pacer allows, and more only after a refusal that passes by itself.
-func (c *Cloud) send(ctx context.Context, t *ticket, attempt func(context.Context) error) error {
+func (c *Cloud) send(ctx context.Context, t *pace.Ticket, attempt func(context.Context) error) error {
 	return c.sendAfter(ctx, t, func(context.Context) error { return nil }, attempt)
 }
 
 // sendAfter is send with a last look once the call's turn has come, since the queue can be long.
-func (c *Cloud) sendAfter(ctx context.Context, t *ticket, look, attempt func(context.Context) error) error {
-	a, op := t.lane.action, operationOf(ctx)
-	guarded := a.mutates() && op != nil
+func (c *Cloud) sendAfter(ctx context.Context, t *pace.Ticket, look, attempt func(context.Context) error) error {
+	a, op := t.Action(), operation.Of(ctx)
+	guarded := a.Mutates() && op != nil
 	for {
 		if err := c.awaitTurn(ctx, t); err != nil {
 			return err
 		}
 		err := look(ctx)
-		if err == nil && guarded && !op.commit() {
+		if err == nil && guarded && !op.Commit() {
 			err = context.Canceled
 		}
 		if err != nil {
-			c.pacer.finish(t, neverArrived)
+			c.pacer.Finish(t, pace.NeverArrived)
 			return err
 		}
 		sent := time.Now()
 		err = c.attempt(ctx, a, attempt)
-		c.pacer.finish(t, outcomeOf(err))
+		c.pacer.Finish(t, outcomeOf(err))
 		if guarded && mayHaveApplied(err) {
 			c.lose(op, a)
 		} else if guarded && err != nil {
-			op.refused()
+			op.Refused()
 		}
 
 		switch {
-		case outcomeOf(err) == throttled:
-		case guarded && hasCode(err, codeNoVolume, codeNoSnapshot) && c.mayBeNew(ctx, op.resource, sent):
+		case outcomeOf(err) == pace.Throttled:
+		case guarded && hasCode(err, codeNoVolume, codeNoSnapshot) && c.mayBeNew(ctx, op.Resource, sent):
 			// Mutations too may not know a new resource yet.
-			wait := min(max(sent.Sub(op.began), time.Second), time.Until(op.began.Add(c.staleness)))
-			if err := sleep(ctx, wait); err != nil {
+			asked := operation.Began(ctx)
+			if err := sleep.For(ctx, min(max(sent.Sub(asked), time.Second), time.Until(asked.Add(c.staleness)))); err != nil {
 				return err
 			}
 		default:
@@ -89,28 +89,30 @@ func (c *Cloud) sendAfter(ctx context.Context, t *ticket, look, attempt func(con
 	}
 }
 
-func (c *Cloud) awaitTurn(ctx context.Context, t *ticket) error {
-	a := t.lane.action
-	if op := operationOf(ctx); op != nil {
-		defer op.explain(func() error { return throttledError(a) })()
-	}
+func (c *Cloud) awaitTurn(ctx context.Context, t *pace.Ticket) error {
+	a := t.Action()
+	defer operation.Explain(ctx, func() error { return throttledError(a) })()
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if c.pacer.wait(ctx, t) != nil {
+	if c.pacer.Wait(ctx, t) != nil {
 		return throttledError(a)
 	}
 	return nil
 }
 
 func (c *Cloud) attempt(ctx context.Context, a action, attempt func(context.Context) error) error {
+	timeout := attemptTimeout
+	if a == describeSnapshots || a == describeVolumes {
+		timeout = searchTimeout
+	}
 	// A mutation is seen through to its reply, so that the next one on the volume comes after it.
-	if a.mutates() {
+	if a.Mutates() {
 		ctx = context.WithoutCancel(ctx)
 	}
-	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	ctx, span := otel.Tracer("cleat").Start(ctx, "EC2."+string(a), trace.WithSpanKind(trace.SpanKindClient))
+	ctx, span := otel.Tracer("cleat").Start(ctx, "EC2."+a.Name, trace.WithSpanKind(trace.SpanKindClient))
 	defer span.End()
 
 	start := time.Now()

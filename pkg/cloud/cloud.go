@@ -13,10 +13,12 @@ import (
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
-	"github.com/aws/aws-sdk-go-v2/service/ec2"
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/cleat/cleat/internal/keyed"
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/pace"
+	"github.com/cleat/cleat/pkg/cloud/internal/poll"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -39,23 +41,23 @@ type Config struct {
 
 // Cloud is EBS in one region. It has goroutines only while a call is under way.
 type Cloud struct {
-	ec2       *ec2.Client
+	ec2       sdk
 	log       *slog.Logger
 	metrics   *metrics
 	staleness time.Duration
 	tookOver  atomic.Pointer[time.Time]
 
-	pacer      *pacer
-	operations operations
+	pacer      *pace.Pacer
+	operations operation.Group
 
-	volumes        *poller[volume.ID, volume.Volume]
-	volumesByName  *poller[string, []volume.Volume]
-	modifications  *poller[volume.ID, modification]
-	instances      *poller[volume.InstanceID, instance]
-	snapshots      *poller[volume.SnapshotID, volume.Snapshot]
-	snapshotsNamed *poller[string, []volume.Snapshot]
+	volumes        *poll.Poller[volume.ID, volume.Volume]
+	volumesByName  *poll.Poller[string, []volume.Volume]
+	modifications  *poll.Poller[volume.ID, modification]
+	instances      *poll.Poller[volume.InstanceID, instance]
+	snapshots      *poll.Poller[volume.SnapshotID, volume.Snapshot]
+	snapshotsNamed *poll.Poller[string, []volume.Snapshot]
 	// How long each kind of work has been taking.
-	creating, restoring, attaching, detaching, modifying forecast
+	creating, restoring, attaching, detaching, modifying poll.Forecast
 
 	devices   deviceNames
 	wishes    wishes
@@ -79,22 +81,14 @@ type Cloud struct {
 // New returns a Cloud. It makes no call.
 func New(config Config) *Cloud {
 	c := &Cloud{
-		ec2: ec2.NewFromConfig(config.AWS, func(o *ec2.Options) {
-			// The pacer is the only retry layer.
-			o.Retryer, o.RetryMaxAttempts = aws.NopRetryer{}, 0
-			if o.Credentials != nil {
-				o.Credentials = markedCredentials{o.Credentials}
-			}
-			if config.Endpoint != "" {
-				o.BaseEndpoint = &config.Endpoint
-			}
-		}),
+		ec2:       newSDK(config),
 		log:       cmp.Or(config.Log, slog.New(slog.DiscardHandler)),
 		metrics:   newMetrics(config.Metrics, config.DeprecatedMetrics),
 		staleness: cmp.Or(config.MaxStaleness, DefaultMaxStaleness),
 	}
 	c.TakeOver()
-	c.pacer = newPacer(c.metrics)
+	c.pacer = pace.New(config.Metrics)
+	c.operations.Log = c.log
 	c.volumes = newPoller(c, describeVolumes, c.fetchVolumes)
 	c.volumesByName = newPoller(c, describeVolumes, c.fetchVolumesByName)
 	c.modifications = newPoller(c, describeModifications, c.fetchModifications)
@@ -106,20 +100,20 @@ func New(config Config) *Cloud {
 
 // Get returns a volume. It reports one as missing only once a stale read cannot be the reason.
 func (c *Cloud) Get(ctx context.Context, id volume.ID) (volume.Volume, error) {
-	return run(ctx, c, job{request: "get " + string(id)}, func(ctx context.Context) (volume.Volume, error) {
-		s, err := c.find(ctx, id, soon(0))
-		return s.value, err
+	return operation.Run(ctx, &c.operations, operation.Job{Request: "get " + string(id)}, func(ctx context.Context) (volume.Volume, error) {
+		s, err := c.find(ctx, id, poll.Soon(0))
+		return s.Value, err
 	})
 }
 
 // Volumes returns those of the volumes that one read shows. The read may be stale.
 func (c *Cloud) Volumes(ctx context.Context, ids []volume.ID) (map[volume.ID]volume.Volume, error) {
-	return c.volumes.readAll(ctx, ids)
+	return c.volumes.ReadAll(ctx, ids)
 }
 
 // Instances returns those of the instances that one read shows. The read may be stale.
 func (c *Cloud) Instances(ctx context.Context, ids []volume.InstanceID) (map[volume.InstanceID]volume.Instance, error) {
-	found, err := c.instances.readAll(ctx, ids)
+	found, err := c.instances.ReadAll(ctx, ids)
 	instances := make(map[volume.InstanceID]volume.Instance, len(found))
 	for id, i := range found {
 		instances[id] = i.Instance
@@ -129,12 +123,12 @@ func (c *Cloud) Instances(ctx context.Context, ids []volume.InstanceID) (map[vol
 }
 
 // find waits for a read that shows the volume, or that proves it gone.
-func (c *Cloud) find(ctx context.Context, id volume.ID, first schedule) (sighting[volume.Volume], error) {
-	waitingFor(ctx, "waiting for EC2 to show volume %s", id)
-	s, err := c.volumes.watch(ctx, id, c.searching(began(ctx), first), func(s sighting[volume.Volume]) bool {
-		return s.found || !c.mayBeNew(ctx, string(id), s.at)
+func (c *Cloud) find(ctx context.Context, id volume.ID, first poll.Schedule) (poll.Sighting[volume.Volume], error) {
+	operation.WaitingFor(ctx, "waiting for EC2 to show volume %s", id)
+	s, err := c.volumes.Watch(ctx, id, c.searching(operation.Began(ctx), first), func(s poll.Sighting[volume.Volume]) bool {
+		return s.Found || !c.mayBeNew(ctx, string(id), s.At)
 	})
-	if err == nil && (!s.found || gone(s.value)) {
+	if err == nil && (!s.Found || gone(s.Value)) {
 		c.sawGone(string(id))
 		err = noSuchVolume(id)
 	}
@@ -145,15 +139,4 @@ func gone(v volume.Volume) bool { return v.State == volume.Deleting || v.State =
 
 func noSuchVolume(id volume.ID) error {
 	return volume.NotFound.Errorf("volume %s does not exist in this account and region", id)
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

@@ -5,19 +5,19 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
+	"os"
 	"regexp"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	awsmiddleware "github.com/aws/aws-sdk-go-v2/aws/middleware"
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/aws-sdk-go-v2/config"
+	"github.com/aws/aws-sdk-go-v2/credentials/endpointcreds"
 	"github.com/aws/smithy-go/logging"
 
 	"github.com/cleat/cleat/internal/version"
-	"github.com/cleat/cleat/pkg/volume"
 )
 
 // Connection says how to reach AWS, beyond what the SDK's standard settings say.
@@ -29,21 +29,27 @@ type Connection struct {
 	DebugLog *slog.Logger
 }
 
-// Load reads the SDK's standard settings.
-func (c Connection) Load(ctx context.Context) (aws.Config, error) {
-	client := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) { t.MaxIdleConnsPerHost = 64 })
-	loaded, err := config.LoadDefaultConfig(ctx, config.WithHTTPClient(client))
+const (
+	// credentialsTimeout ends a request for credentials. The SDK shares one among all calls, and heeds none of their deadlines.
+	credentialsTimeout = 5 * time.Second
+	// renewAhead keeps a call from being signed with credentials that expire on its way.
+	renewAhead = 5 * time.Minute
+)
+
+// Load reads the SDK's standard settings, and aws-ebs-csi-driver's AWS_EC2_ENDPOINT, into a Config.
+func (c Connection) Load(ctx context.Context) (Config, error) {
+	loaded, err := loadSettings(ctx, "")
 	if err != nil {
-		return loaded, fmt.Errorf("reading the AWS settings: %w", err)
+		return Config{}, err
 	}
 	if loaded.Region = strings.ToLower(strings.TrimSpace(loaded.Region)); loaded.Region == "" {
 		region, err := c.Region(ctx)
 		if err != nil {
-			return loaded, err
+			return Config{}, err
 		}
 		// Loaded again, since the STS client behind IRSA needs the region too.
-		if loaded, err = config.LoadDefaultConfig(ctx, config.WithHTTPClient(client), config.WithRegion(region)); err != nil {
-			return loaded, fmt.Errorf("reading the AWS settings: %w", err)
+		if loaded, err = loadSettings(ctx, region); err != nil {
+			return Config{}, err
 		}
 	}
 	loaded.APIOptions = append(loaded.APIOptions, awsmiddleware.AddUserAgentKeyValue("cleat", version.String()))
@@ -58,42 +64,22 @@ func (c Connection) Load(ctx context.Context) (aws.Config, error) {
 			c.DebugLog.Info("AWS SDK", "message", secretHeader.ReplaceAllString(fmt.Sprintf(format, args...), "$1: ***stripped***"))
 		})
 	}
+	return Config{AWS: loaded, Endpoint: strings.TrimSpace(os.Getenv("AWS_EC2_ENDPOINT"))}, nil
+}
+
+func loadSettings(ctx context.Context, region string) (aws.Config, error) {
+	client := awshttp.NewBuildableClient().WithTimeout(credentialsTimeout)
+	loaded, err := config.LoadDefaultConfig(ctx, config.WithRegion(region), config.WithHTTPClient(client),
+		config.WithEndpointCredentialOptions(func(o *endpointcreds.Options) { o.HTTPClient = client }),
+		config.WithCredentialsCacheOptions(func(o *aws.CredentialsCacheOptions) { o.ExpiryWindow = renewAhead }))
+	if err != nil {
+		return loaded, fmt.Errorf("reading the AWS settings: %w", err)
+	}
+	// Calls to EC2 bring their own deadlines. Their client keeps what the SDK added, such as AWS_CA_BUNDLE.
+	if built, ok := loaded.HTTPClient.(*awshttp.BuildableClient); ok {
+		loaded.HTTPClient = built.WithTimeout(0).WithTransportOptions(func(t *http.Transport) { t.MaxIdleConnsPerHost = 64 })
+	}
 	return loaded, nil
 }
 
 var secretHeader = regexp.MustCompile(`(?im)^(Authorization|Proxy-Authorization|X-Amz-Security-Token):.*$`)
-
-// Readiness is whether an authenticated EC2 call has ever succeeded. A later outage does not take that back.
-type Readiness struct {
-	cloud *Cloud
-	err   atomic.Pointer[error]
-}
-
-// NewReadiness returns a Readiness that is not ready until Run has made it so.
-func (c *Cloud) NewReadiness() *Readiness {
-	r := &Readiness{cloud: c}
-	r.err.Store(new(volume.Unavailable.Errorf("no EC2 call has succeeded yet")))
-	return r
-}
-
-// Err says why no call has succeeded, or nil.
-func (r *Readiness) Err() error { return *r.err.Load() }
-
-// Run calls EC2 until a call succeeds.
-func (r *Readiness) Run(ctx context.Context) error {
-	for pause := 500 * time.Millisecond; ; pause = min(2*pause, 5*time.Second) {
-		_, err := r.cloud.fetchVolumes(ctx, []volume.ID{"vol-00000000000000000"})
-		if ctx.Err() != nil {
-			return ctx.Err()
-		}
-		r.err.Store(&err)
-		if err == nil {
-			r.cloud.log.Info("EC2 answered; ready")
-			return nil
-		}
-		r.cloud.log.Error("not ready", "error", err)
-		if err := sleep(ctx, pause); err != nil {
-			return err
-		}
-	}
-}

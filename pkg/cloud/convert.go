@@ -96,9 +96,6 @@ func toInstance(i types.Instance) instance {
 	if i.State != nil {
 		converted.State = volume.InstanceState(i.State.Name)
 	}
-	if i.Placement != nil {
-		converted.Zone = aws.ToString(i.Placement.AvailabilityZone)
-	}
 	for _, mapping := range i.BlockDeviceMappings {
 		if mapping.Ebs != nil {
 			name := devicePath(aws.ToString(mapping.DeviceName))

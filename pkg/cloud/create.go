@@ -13,6 +13,8 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 	"github.com/aws/aws-sdk-go-v2/service/ec2/types"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/poll"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -37,8 +39,8 @@ func token(name string, spent int) string {
 
 // Create returns the usable volume of the spec's name, and makes it if there is none.
 func (c *Cloud) Create(ctx context.Context, spec volume.Spec) (volume.Volume, error) {
-	j := job{request: fmt.Sprintf("create %#v", spec), resource: "the volume named " + spec.Name}
-	return run(ctx, c, j, func(ctx context.Context) (volume.Volume, error) { return c.create(ctx, spec) })
+	j := operation.Job{Request: fmt.Sprintf("create %#v", spec), Resource: "the volume named " + spec.Name}
+	return operation.Run(ctx, &c.operations, j, func(ctx context.Context) (volume.Volume, error) { return c.create(ctx, spec) })
 }
 
 func (c *Cloud) create(ctx context.Context, spec volume.Spec) (volume.Volume, error) {
@@ -77,11 +79,11 @@ func (c *Cloud) create(ctx context.Context, spec volume.Spec) (volume.Volume, er
 // place returns where the volume will be.
 func (c *Cloud) place(ctx context.Context, spec volume.Spec) (volume.Placement, error) {
 	if spec.Source.Volume != "" {
-		source, err := c.find(ctx, spec.Source.Volume, soon(0))
+		source, err := c.find(ctx, spec.Source.Volume, poll.Soon(0))
 		if err != nil {
 			return volume.Placement{}, err
 		}
-		return source.value.Placement, spec.CanClone(source.value)
+		return source.Value.Placement, spec.CanClone(source.Value)
 	}
 	if len(spec.Placements) > 0 {
 		return spec.Best(), nil
@@ -113,7 +115,7 @@ func (c *Cloud) defaultZone(ctx context.Context) (string, error) {
 }
 
 func (c *Cloud) sendCreate(ctx context.Context, spec volume.Spec, attempt creation) (volume.Volume, error) {
-	waitingFor(ctx, "waiting for EC2 to accept the volume named %q", spec.Name)
+	operation.WaitingFor(ctx, "waiting for EC2 to accept the volume named %q", spec.Name)
 	defer func() {
 		attempt.sent = time.Now()
 		c.creations.put(spec.Name, attempt, rememberCreation)
@@ -182,16 +184,16 @@ func (c *Cloud) awaitCreated(ctx context.Context, spec volume.Spec, attempt crea
 	expected := c.expect(forecast, createVolume)
 	for v.State == volume.Creating {
 		accepted := time.Now()
-		waitingFor(ctx, "waiting for EC2 to finish creating %s", v.ID)
-		s, err := c.volumes.watch(ctx, v.ID, expected, func(s sighting[volume.Volume]) bool {
-			return (s.found && s.value.State != volume.Creating) || (!s.found && s.reflects(accepted))
+		operation.WaitingFor(ctx, "waiting for EC2 to finish creating %s", v.ID)
+		s, err := c.volumes.Watch(ctx, v.ID, expected, func(s poll.Sighting[volume.Volume]) bool {
+			return (s.Found && s.Value.State != volume.Creating) || (!s.Found && s.Reflects(accepted))
 		})
 		if err != nil {
 			return v, err
 		}
-		if s.found {
-			expected.met(s.at)
-			v = s.value
+		if s.Found {
+			expected.Met(s.At)
+			v = s.Value
 			break
 		}
 		// Reads may be later than we allow for. The token knows.
@@ -205,7 +207,7 @@ func (c *Cloud) awaitCreated(ctx context.Context, spec volume.Spec, attempt crea
 	if gone(v) {
 		attempt.spent++
 		c.creations.put(spec.Name, attempt, rememberCreation)
-		return v, cameToNothing(ctx, vanished(v))
+		return v, operation.CameToNothing(ctx, vanished(v))
 	}
 	return v, usable(v)
 }
@@ -234,7 +236,7 @@ func usable(v volume.Volume) error {
 
 // adoptOr answers a refusal. An earlier try may have made the volume before its source went or the quota filled.
 func (c *Cloud) adoptOr(ctx context.Context, spec volume.Spec, refusal error) (volume.Volume, error) {
-	absentSince := later(began(ctx), c.landedBy(ctx, time.Time{}, createVolume, copyVolumes))
+	absentSince := later(operation.Began(ctx), c.landedBy(ctx, time.Time{}, createVolume, copyVolumes))
 	switch volume.KindOf(refusal) {
 	case volume.Unavailable, volume.Denied, volume.Internal:
 		return volume.Volume{}, refusal
@@ -242,7 +244,7 @@ func (c *Cloud) adoptOr(ctx context.Context, spec volume.Spec, refusal error) (v
 		absentSince = time.Time{} // an earlier try was refused as well
 	default:
 	}
-	heldBy(ctx, volume.Unavailable.Errorf("%w", refusal))
+	operation.HeldBy(ctx, volume.Unavailable.Errorf("%w", refusal))
 	v, found, err := c.adopt(ctx, spec, absentSince)
 	if found || err != nil {
 		return v, err
@@ -254,20 +256,20 @@ func (c *Cloud) adoptOr(ctx context.Context, spec volume.Spec, refusal error) (v
 // so only one that reflects the request counts; and one that shows none that will do must reflect absentSince too.
 func (c *Cloud) adopt(ctx context.Context, spec volume.Spec, absentSince time.Time) (v volume.Volume, found bool, err error) {
 	objection := func(v volume.Volume) error { return cmp.Or(spec.Accepts(v), usable(v)) }
-	when := c.searching(absentSince, soon(0))
-	_, err = c.volumesByName.watch(ctx, spec.Name, when, func(s sighting[[]volume.Volume]) bool {
-		named := slices.DeleteFunc(slices.Clone(s.value), gone)
+	when := c.searching(absentSince, poll.Soon(0))
+	_, err = c.volumesByName.Watch(ctx, spec.Name, when, func(s poll.Sighting[[]volume.Volume]) bool {
+		named := slices.DeleteFunc(slices.Clone(s.Value), gone)
 		slices.SortFunc(named, func(a, b volume.Volume) int { return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.ID, b.ID)) })
 		since := absentSince
 		if found = len(named) > 0; found {
-			v, since = named[max(0, slices.IndexFunc(named, func(v volume.Volume) bool { return objection(v) == nil }))], began(ctx)
+			v, since = named[max(0, slices.IndexFunc(named, func(v volume.Volume) bool { return objection(v) == nil }))], operation.Began(ctx)
 			if objection(v) != nil {
 				since = later(since, absentSince)
 			}
-			waitingFor(ctx, "waiting to confirm the state of %s, which has the name %q", v.ID, spec.Name)
+			operation.WaitingFor(ctx, "waiting to confirm the state of %s, which has the name %q", v.ID, spec.Name)
 		}
-		when.due, when.idle = since.Add(c.staleness), found
-		return s.reflects(since) && (!found || v.State != volume.Creating)
+		when.Due, when.Idle = since.Add(c.staleness), found
+		return s.Reflects(since) && (!found || v.State != volume.Creating)
 	})
 	if err == nil && found {
 		err = objection(v)

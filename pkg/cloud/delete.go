@@ -6,12 +6,14 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/poll"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
 // Delete deletes a volume. It waits for a detach that is under way, and never begins one.
 func (c *Cloud) Delete(ctx context.Context, id volume.ID) error {
-	return do(ctx, c, job{request: "delete", resource: string(id)}, func(ctx context.Context) error {
+	return operation.Do(ctx, &c.operations, operation.Job{Request: "delete", Resource: string(id)}, func(ctx context.Context) error {
 		err := c.delete(ctx, id)
 		if err == nil {
 			c.sawGone(string(id))
@@ -25,7 +27,7 @@ func (c *Cloud) delete(ctx context.Context, id volume.ID) error {
 	var refused time.Time
 	for {
 		s, err := c.awaitFree(ctx, id, refused)
-		if err != nil || (s.found && gone(s.value)) {
+		if err != nil || (s.Found && gone(s.Value)) {
 			return err
 		}
 		// A volume that the read does not show may only be new, so EC2 is asked all the same.
@@ -35,9 +37,9 @@ func (c *Cloud) delete(ctx context.Context, id volume.ID) error {
 			return nil
 		case hasCode(err, codeVolumeInUse, codeWrongState):
 			refused = time.Now()
-		case hasCode(err, codeUnauthorized) && !s.found:
+		case hasCode(err, codeUnauthorized) && !s.Found:
 			// A policy that goes by tags also refuses a volume that is gone, and so has none.
-			if _, missing := c.find(ctx, id, soon(0)); volume.KindOf(missing) == volume.NotFound {
+			if _, missing := c.find(ctx, id, poll.Soon(0)); volume.KindOf(missing) == volume.NotFound {
 				return nil
 			}
 			return err
@@ -48,13 +50,13 @@ func (c *Cloud) delete(ctx context.Context, id volume.ID) error {
 }
 
 // awaitFree waits until nothing stands in the way of deleting the volume.
-func (c *Cloud) awaitFree(ctx context.Context, id volume.ID, refused time.Time) (sighting[volume.Volume], error) {
-	waitingFor(ctx, "waiting for EC2 to show that %s is not in use", id)
+func (c *Cloud) awaitFree(ctx context.Context, id volume.ID, refused time.Time) (poll.Sighting[volume.Volume], error) {
+	operation.WaitingFor(ctx, "waiting for EC2 to show that %s is not in use", id)
 	holders := c.newHolderWatch()
 	var blocked error
-	s, err := c.volumes.watch(ctx, id, c.confirming(refused, c.beforeQueueing(deleteVolume)), func(s sighting[volume.Volume]) bool {
-		switch v := s.value; {
-		case s.found && gone(v):
+	s, err := c.volumes.Watch(ctx, id, c.confirming(refused, c.beforeQueueing(deleteVolume)), func(s poll.Sighting[volume.Volume]) bool {
+		switch v := s.Value; {
+		case s.Found && gone(v):
 			return true
 		case len(v.Attachments) > 0:
 			refused = time.Time{}
@@ -63,7 +65,7 @@ func (c *Cloud) awaitFree(ctx context.Context, id volume.ID, refused time.Time) 
 		case v.State == volume.Creating || v.State == volume.InUse:
 			return false
 		}
-		return s.reflects(refused)
+		return s.Reflects(refused)
 	})
 	if err != nil {
 		return s, err

@@ -2,16 +2,19 @@ package cloud
 
 import (
 	"context"
+	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 	"github.com/aws/aws-sdk-go-v2/service/ec2/types"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
-// Everything is read by filter: in a read by ids, one unknown id fails the call.
+// Reads go by filter, but for snapshots: in a read by ids, one unknown id fails the call.
 
 var wildcards = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`)
 
@@ -27,11 +30,12 @@ func filter[S ~string](name string, values ...S) []types.Filter {
 // pager reads the page that a token names, and returns the next token, which is empty at the end.
 type pager[T any] func(ctx context.Context, token string, size int32) ([]T, string, error)
 
-// all reads every page. A short page does not mean the last.
+// all is for a filter that few things match. It asks for no page size: EC2 can cut its pages before it filters, and
+// would then walk the whole account a call at a time. A token that comes all the same is followed.
 func (read pager[T]) all(ctx context.Context) ([]T, error) {
 	var all []T
 	for token := ""; ; {
-		page, next, err := read(ctx, token, maxPage)
+		page, next, err := read(ctx, token, 0)
 		if err != nil {
 			return nil, err
 		}
@@ -62,7 +66,7 @@ func group[T any](ctx context.Context, read pager[T], key func(T) string) (map[s
 func (c *Cloud) volumePages(filters []types.Filter) pager[volume.Volume] {
 	return func(ctx context.Context, token string, size int32) ([]volume.Volume, string, error) {
 		out, err := call(ctx, c, describeVolumes, c.ec2.DescribeVolumes,
-			&ec2.DescribeVolumesInput{Filters: filters, NextToken: optional(token), MaxResults: &size})
+			&ec2.DescribeVolumesInput{Filters: filters, NextToken: optional(token), MaxResults: optional(size)})
 		if err != nil {
 			return nil, "", err
 		}
@@ -70,11 +74,11 @@ func (c *Cloud) volumePages(filters []types.Filter) pager[volume.Volume] {
 	}
 }
 
-// snapshotPages lists the account's own snapshots, or with no owner also those shared with it.
-func (c *Cloud) snapshotPages(filters []types.Filter, owners ...string) pager[volume.Snapshot] {
+// snapshotPages lists the account's own snapshots.
+func (c *Cloud) snapshotPages(filters []types.Filter) pager[volume.Snapshot] {
 	return func(ctx context.Context, token string, size int32) ([]volume.Snapshot, string, error) {
 		out, err := call(ctx, c, describeSnapshots, c.ec2.DescribeSnapshots,
-			&ec2.DescribeSnapshotsInput{Filters: filters, OwnerIds: owners, NextToken: optional(token), MaxResults: &size})
+			&ec2.DescribeSnapshotsInput{Filters: filters, OwnerIds: []string{"self"}, NextToken: optional(token), MaxResults: optional(size)})
 		if err != nil {
 			return nil, "", err
 		}
@@ -87,23 +91,59 @@ func (c *Cloud) fetchVolumes(ctx context.Context, ids []volume.ID) (map[volume.I
 }
 
 func (c *Cloud) fetchVolumesByName(ctx context.Context, names []string) (map[string][]volume.Volume, error) {
-	return group(ctx, c.volumePages(filter("tag:"+volume.TagVolumeName, names...)),
-		func(v volume.Volume) string { return v.Tags[volume.TagVolumeName] })
+	return group(ctx, c.volumePages(filter("tag:"+keys.TagVolumeName, names...)),
+		func(v volume.Volume) string { return v.Tags[keys.TagVolumeName] })
 }
 
+// fetchSnapshots goes by ids. A shared snapshot has another owner, and with none named a filter searches all public ones.
 func (c *Cloud) fetchSnapshots(ctx context.Context, ids []volume.SnapshotID) (map[volume.SnapshotID]volume.Snapshot, error) {
-	return index(ctx, c.snapshotPages(filter("snapshot-id", ids...)), func(s volume.Snapshot) volume.SnapshotID { return s.ID })
+	found := map[volume.SnapshotID]volume.Snapshot{}
+	for batches := [][]string{convert(ids, func(id volume.SnapshotID) string { return string(id) })}; len(batches) > 0; batches = batches[1:] {
+		if len(batches[0]) == 0 {
+			continue // which would list everything
+		}
+		out, err := call(ctx, c, describeSnapshots, c.ec2.DescribeSnapshots, &ec2.DescribeSnapshotsInput{SnapshotIds: batches[0]})
+		if err != nil {
+			again, err := withoutUnknown(batches[0], err)
+			if err != nil {
+				return nil, err
+			}
+			batches = append(batches, again...)
+			continue
+		}
+		for _, s := range convert(out.Snapshots, toSnapshot) {
+			found[s.ID] = s
+		}
+	}
+	return found, nil
 }
+
+// withoutUnknown returns what to ask after a refusal of an id that does not exist: the ids that it does not
+// name or, if it names none, each half. It returns any other refusal as it is.
+func withoutUnknown(ids []string, refusal error) ([][]string, error) {
+	named := snapshotIDs.FindAllString(refusal.Error(), -1)
+	switch rest := slices.DeleteFunc(slices.Clone(ids), func(id string) bool { return slices.Contains(named, id) }); {
+	case len(rest) < len(ids) && hasCode(refusal, codeNoSnapshot, codeMalformedSnapshot, codeBadValue):
+		return [][]string{rest}, nil
+	case !hasCode(refusal, codeNoSnapshot, codeMalformedSnapshot):
+		return nil, refusal
+	case len(ids) == 1:
+		return nil, nil
+	}
+	return [][]string{ids[:len(ids)/2], ids[len(ids)/2:]}, nil
+}
+
+var snapshotIDs = regexp.MustCompile(`snap-[0-9a-f]+`)
 
 func (c *Cloud) fetchSnapshotsByName(ctx context.Context, names []string) (map[string][]volume.Snapshot, error) {
-	return group(ctx, c.snapshotPages(filter("tag:"+volume.TagSnapshotName, names...), "self"),
-		func(s volume.Snapshot) string { return s.Tags[volume.TagSnapshotName] })
+	return group(ctx, c.snapshotPages(filter("tag:"+keys.TagSnapshotName, names...)),
+		func(s volume.Snapshot) string { return s.Tags[keys.TagSnapshotName] })
 }
 
 func (c *Cloud) fetchModifications(ctx context.Context, ids []volume.ID) (map[volume.ID]modification, error) {
 	read := func(ctx context.Context, token string, size int32) ([]modification, string, error) {
 		out, err := call(ctx, c, describeModifications, c.ec2.DescribeVolumesModifications,
-			&ec2.DescribeVolumesModificationsInput{Filters: filter("volume-id", ids...), NextToken: optional(token), MaxResults: &size})
+			&ec2.DescribeVolumesModificationsInput{Filters: filter("volume-id", ids...), NextToken: optional(token), MaxResults: optional(size)})
 		if err != nil {
 			return nil, "", err
 		}
@@ -115,7 +155,7 @@ func (c *Cloud) fetchModifications(ctx context.Context, ids []volume.ID) (map[vo
 func (c *Cloud) fetchInstances(ctx context.Context, ids []volume.InstanceID) (map[volume.InstanceID]instance, error) {
 	read := func(ctx context.Context, token string, size int32) (instances []instance, _ string, _ error) {
 		out, err := call(ctx, c, describeInstances, c.ec2.DescribeInstances,
-			&ec2.DescribeInstancesInput{Filters: filter("instance-id", ids...), NextToken: optional(token), MaxResults: &size})
+			&ec2.DescribeInstancesInput{Filters: filter("instance-id", ids...), NextToken: optional(token), MaxResults: optional(size)})
 		if err != nil {
 			return nil, "", err
 		}

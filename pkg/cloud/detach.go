@@ -8,22 +8,24 @@ import (
 	awsmiddleware "github.com/aws/aws-sdk-go-v2/aws/middleware"
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/poll"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
 // Detach returns once the instance does not have the volume.
 func (c *Cloud) Detach(ctx context.Context, id volume.ID, from volume.InstanceID) error {
-	return do(ctx, c, job{request: "detach " + string(from), resource: string(id)}, func(ctx context.Context) error {
+	return operation.Do(ctx, &c.operations, operation.Job{Request: "detach " + string(from), Resource: string(id)}, func(ctx context.Context) error {
 		return c.detach(ctx, link{id, from}, false)
 	})
 }
 
 // DetachAll returns once no instance has the volume.
 func (c *Cloud) DetachAll(ctx context.Context, id volume.ID) error {
-	return do(ctx, c, job{request: "detach", resource: string(id)}, func(ctx context.Context) error {
-		waitingFor(ctx, "waiting for EC2 to show where %s is attached", id)
-		s, err := c.volumes.readSince(ctx, id, later(time.Now(), c.landedBy(ctx, time.Time{}, attachVolume)))
-		for _, a := range s.value.Attachments {
+	return operation.Do(ctx, &c.operations, operation.Job{Request: "detach", Resource: string(id)}, func(ctx context.Context) error {
+		operation.WaitingFor(ctx, "waiting for EC2 to show where %s is attached", id)
+		s, err := c.volumes.ReadSince(ctx, id, later(time.Now(), c.landedBy(ctx, time.Time{}, attachVolume)))
+		for _, a := range s.Value.Attachments {
 			if err := c.detach(ctx, link{id, a.Instance}, false); err != nil {
 				return err
 			}
@@ -40,13 +42,13 @@ func (c *Cloud) detach(ctx context.Context, l link, force bool) error {
 	var made time.Time
 	for seenFree := false; ; {
 		asked := time.Now()
-		waitingFor(ctx, "waiting for EC2 to detach %s from %s", l.volume, l.instance)
+		operation.WaitingFor(ctx, "waiting for EC2 to detach %s from %s", l.volume, l.instance)
 		out, err := call(ctx, c, detachVolume, c.ec2.DetachVolume, &ec2.DetachVolumeInput{
 			VolumeId: new(string(l.volume)), InstanceId: new(string(l.instance)), Force: optional(force),
 		})
 		w := &detachWatch{cloud: c, link: l, refusal: err, answered: time.Now(), attachedBy: time.Now(), mayAskAgain: !seenFree}
-		var expected *expectation
-		var when schedule = c.confirming(w.answered, soon(0))
+		var expected *poll.Expectation
+		var when poll.Schedule = c.confirming(w.answered, poll.Soon(0))
 		switch {
 		case hasCode(err, codeNoVolume, codeMalformedVolume),
 			provesDetached(err) && seenFree && !asked.Before(c.linkSettledBy(ctx, l, made)):
@@ -63,17 +65,17 @@ func (c *Cloud) detach(ctx context.Context, l link, force bool) error {
 			return err
 		}
 
-		s, err := c.volumes.watch(ctx, l.volume, when, func(s sighting[volume.Volume]) bool { return w.see(ctx, s) })
+		s, err := c.volumes.Watch(ctx, l.volume, when, func(s poll.Sighting[volume.Volume]) bool { return w.see(ctx, s) })
 		if err != nil {
 			return err
 		}
 		if w.free && expected != nil {
-			expected.met(s.at)
+			expected.Met(s.At)
 		}
-		made, force = later(made, s.value.Created), force || w.mustForce
+		made, force = later(made, s.Value.Created), force || w.mustForce
 		landed := c.linkSettledBy(ctx, l, made)
 		switch {
-		case w.free && (gone(s.value) || (s.reflects(w.attachedBy) && !asked.Before(landed))):
+		case w.free && (gone(s.Value) || (s.Reflects(w.attachedBy) && !asked.Before(landed))):
 			return c.detached(l)
 		case w.free:
 			seenFree = true
@@ -124,18 +126,18 @@ type detachWatch struct {
 }
 
 // see reports whether the read ends the wait: by showing the volume free, or that the detach must be sent again.
-func (w *detachWatch) see(ctx context.Context, s sighting[volume.Volume]) bool {
-	v := s.value
+func (w *detachWatch) see(ctx context.Context, s poll.Sighting[volume.Volume]) bool {
+	v := s.Value
 	a, here := v.AttachmentTo(w.link.instance)
-	stuck := w.stuck.see(s, a, began(ctx))
+	stuck := w.stuck.see(s, a, operation.Began(ctx))
 	if w.free = !here && (v.State != volume.InUse || len(v.Attachments) > 0); w.free {
-		return s.reflects(w.attachedBy) || gone(v) || (w.mayAskAgain && w.refusal == nil)
+		return s.Reflects(w.attachedBy) || gone(v) || (w.mayAskAgain && w.refusal == nil)
 	}
 	if !here {
 		return false
 	}
 	w.cloud.metrics.detaches.saw(w.link, a.State)
-	heldBy(ctx, stillDetaching(v.ID, a))
+	operation.HeldBy(ctx, stillDetaching(v.ID, a))
 	switch {
 	case a.State == volume.Detaching || a.State == volume.Busy:
 		return false
@@ -149,5 +151,5 @@ func (w *detachWatch) see(ctx context.Context, s sighting[volume.Volume]) bool {
 	case w.sawAttaching && hasCode(w.refusal, codeWrongState):
 		return true
 	}
-	return s.reflects(w.answered)
+	return s.Reflects(w.answered)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 	"github.com/aws/aws-sdk-go-v2/service/ec2/types"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -77,13 +78,13 @@ func (c *Cloud) reserveDevice(ctx context.Context, l link) (slot, error) {
 	if s, ok := c.devices.reserve(l); ok {
 		return s, nil
 	}
-	waitingFor(ctx, "waiting for EC2 to show instance %s", l.instance)
-	s, err := c.instances.read(ctx, l.instance, c.beforeQueueing(attachVolume).next(time.Time{}))
+	operation.WaitingFor(ctx, "waiting for EC2 to show instance %s", l.instance)
+	s, err := c.instances.Read(ctx, l.instance, c.beforeQueueing(attachVolume).Next(time.Time{}))
 	if err != nil {
 		return slot{}, err
 	}
 	// An instance that is not listed may only be new. AttachVolume will say.
-	c.devices.update(l.instance, s.value, c.cardsOf(ctx, s.value.Type))
+	c.devices.update(l.instance, s.Value, c.cardsOf(ctx, s.Value.Type))
 	if s, ok := c.devices.reserve(l); ok {
 		return s, nil
 	}
@@ -95,7 +96,7 @@ func (c *Cloud) cardsOf(ctx context.Context, instanceType string) int32 {
 	if cards, ok := c.cards.get(instanceType); ok || instanceType == "" {
 		return max(1, cards)
 	}
-	cards, _ := run(ctx, c, job{request: "cards of " + instanceType}, func(ctx context.Context) (int32, error) {
+	cards, _ := operation.Run(ctx, &c.operations, operation.Job{Request: "cards of " + instanceType}, func(ctx context.Context) (int32, error) {
 		out, err := call(ctx, c, describeInstanceTypes, c.ec2.DescribeInstanceTypes,
 			&ec2.DescribeInstanceTypesInput{InstanceTypes: []types.InstanceType{types.InstanceType(instanceType)}})
 		cards, keep := int32(1), rereadDevicesAfter

@@ -3,6 +3,9 @@ package cloud
 import (
 	"context"
 	"time"
+
+	"github.com/cleat/cleat/internal/sleep"
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
 )
 
 // A mutation that got no answer may have been applied, or may still be on its way. So may the last
@@ -18,14 +21,14 @@ type target struct {
 func (c *Cloud) TakeOver() { c.tookOver.Store(new(time.Now())) }
 
 // lose records that the operation's mutation got no answer.
-func (c *Cloud) lose(op *operation, a action) {
-	c.lost.put(target{a, op.resource}, time.Now().Add(c.staleness), 2*c.staleness+longestCall)
+func (c *Cloud) lose(op *operation.Operation, a action) {
+	c.lost.put(target{a, op.Resource}, time.Now().Add(c.staleness), 2*c.staleness+operation.LongestCall)
 }
 
 // ownLandedBy returns when this process's unanswered mutations of the operation's resource have landed. It is zero if there are none.
 func (c *Cloud) ownLandedBy(ctx context.Context, actions ...action) (t time.Time) {
 	for _, a := range actions {
-		landed, _ := c.lost.get(target{a, operationOf(ctx).resource})
+		landed, _ := c.lost.get(target{a, operation.Of(ctx).Resource})
 		t = later(t, landed)
 	}
 	return t
@@ -47,7 +50,7 @@ func (c *Cloud) sawGone(id string) { c.gone.put(id, true, time.Hour) }
 // mayBeNew reports whether EC2 may deny, at time t, a volume or snapshot that the operation's caller knows of.
 func (c *Cloud) mayBeNew(ctx context.Context, id string, t time.Time) bool {
 	gone, _ := c.gone.get(id)
-	return !gone && t.Before(began(ctx).Add(c.staleness))
+	return !gone && t.Before(operation.Began(ctx).Add(c.staleness))
 }
 
 // outwait sleeps until earlier mutations have landed.
@@ -55,47 +58,8 @@ func outwait(ctx context.Context, landed time.Time) error {
 	if !time.Now().Before(landed) {
 		return nil
 	}
-	waitingFor(ctx, "waiting to learn whether an earlier request for %s reached EC2", operationOf(ctx).resource)
-	return sleep(ctx, time.Until(landed))
-}
-
-// confirmation is the schedule of a wait that a read can settle once it reflects a certain time.
-// That read is made at the first possible moment, since a sidecar may give a call little more than that.
-type confirmation struct {
-	schedule
-	due time.Time
-	// idle is set while no earlier read could tell anything new.
-	idle bool
-}
-
-func (c *Cloud) confirming(t time.Time, meanwhile schedule) *confirmation {
-	return &confirmation{schedule: meanwhile, due: t.Add(c.staleness)}
-}
-
-func (c *confirmation) next(last time.Time) time.Time {
-	next := c.schedule.next(last)
-	if !last.IsZero() && last.Before(c.due) && (c.idle || c.due.Before(next)) {
-		return c.due
-	}
-	return next
-}
-
-// doubling is the schedule of a search for something that is probably not there.
-type doubling struct {
-	schedule // of the first read
-	start    time.Time
-}
-
-// searching looks for something until a read that reflects t can show that it is not there.
-func (c *Cloud) searching(t time.Time, first schedule) *confirmation {
-	return c.confirming(t, doubling{first, time.Now()})
-}
-
-func (d doubling) next(last time.Time) time.Time {
-	if last.IsZero() {
-		return d.schedule.next(last)
-	}
-	return last.Add(min(max(last.Sub(d.start), time.Second), 5*time.Second))
+	operation.WaitingFor(ctx, "waiting to learn whether an earlier request for %s reached EC2", operation.Of(ctx).Resource)
+	return sleep.For(ctx, time.Until(landed))
 }
 
 func later(a, b time.Time) time.Time {

@@ -14,6 +14,9 @@ import (
 	"github.com/aws/smithy-go"
 	smithyhttp "github.com/aws/smithy-go/transport/http"
 
+	"github.com/cleat/cleat/internal/keys"
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/pace"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -165,16 +168,16 @@ func failureOf(a action, err error) *failure {
 var deniedAction = regexp.MustCompile(`not authorized to perform: (\w+:\w+)`)
 
 func permissionAdvice(a action, message string) string {
-	name := "ec2:" + string(a)
+	name := "ec2:" + a.Name
 	if match := deniedAction.FindStringSubmatch(message); match != nil {
 		name = match[1]
 	}
 	advice := "allow " + name + " in the controller's IAM policy"
-	if !a.mutates() {
+	if !a.Mutates() {
 		return advice
 	}
 	return fmt.Sprintf("%s; if it is there, the policy wants a tag that is missing: %s=true, or %s with the value of --k8s-tag-cluster-id",
-		advice, volume.TagManaged, volume.TagClusterName)
+		advice, keys.TagManaged, keys.TagClusterName)
 }
 
 func throttledError(a action) error {
@@ -209,15 +212,15 @@ func passing(err error) bool {
 	return ok && (!f.refused || f.code == "" || f.code == "ConcurrentTagAccess")
 }
 
-func outcomeOf(err error) outcome {
+func outcomeOf(err error) pace.Outcome {
 	f, ok := errors.AsType[*failure](err)
 	switch {
 	case ok && slices.Contains(throttleCodes, f.code):
-		return throttled
+		return pace.Throttled
 	case ok && f.unsent:
-		return neverArrived
+		return pace.NeverArrived
 	}
-	return tookToken
+	return pace.TookToken
 }
 
 // mustWait reports whether a modification was refused for when it came, and not for what it asked.
@@ -230,6 +233,11 @@ func mustWait(err error) bool {
 func says(err error, c code, words string) bool {
 	f, ok := errors.AsType[*failure](err)
 	return ok && f.code == c && strings.Contains(strings.ToLower(f.message), words)
+}
+
+// blamesVolume reports whether an attach was refused for the state of the volume. That of the instance can have the same code.
+func blamesVolume(err error) bool {
+	return hasCode(err, codeVolumeInUse, codeWrongState) && !says(err, codeWrongState, "'running'")
 }
 
 func deviceNameTaken(err error) bool {
@@ -259,7 +267,7 @@ func (m markedCredentials) Retrieve(ctx context.Context) (aws.Credentials, error
 		return credentials, credentialsError{err}
 	}
 	// Renewing credentials can take seconds, and a mutation must not set out once its callers have left.
-	if op := operationOf(ctx); op != nil && op.abandoned() {
+	if op := operation.Of(ctx); op != nil && op.Abandoned() {
 		return credentials, credentialsError{context.Canceled}
 	}
 	return credentials, nil

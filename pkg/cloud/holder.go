@@ -4,6 +4,8 @@ import (
 	"context"
 	"time"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/poll"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -18,9 +20,9 @@ type holderWatch struct {
 func (c *Cloud) newHolderWatch() *holderWatch { return &holderWatch{patience: c.staleness / 2} }
 
 // see records what the operation waits for, and returns an error once an instance other than except is known to keep the volume.
-func (h *holderWatch) see(ctx context.Context, s sighting[volume.Volume], except volume.InstanceID, advice string) error {
+func (h *holderWatch) see(ctx context.Context, s poll.Sighting[volume.Volume], except volume.InstanceID, advice string) error {
 	var leaving volume.Attachment
-	for _, a := range s.value.Attachments {
+	for _, a := range s.Value.Attachments {
 		if a.Instance == except {
 			continue
 		}
@@ -28,19 +30,19 @@ func (h *holderWatch) see(ctx context.Context, s sighting[volume.Volume], except
 			leaving = a
 			continue
 		}
-		kept := volume.Blocked.Because(volume.AttachedElsewhere, "volume %s is %s to instance %s: %s", s.value.ID, a.State, a.Instance, advice)
+		kept := volume.Blocked.Because(volume.AttachedElsewhere, "volume %s is %s to instance %s: %s", s.Value.ID, a.State, a.Instance, advice)
 		if h.since.IsZero() {
-			h.since = s.at
+			h.since = s.At
 		}
-		if s.at.Sub(h.since) >= h.patience {
+		if s.At.Sub(h.since) >= h.patience {
 			return kept
 		}
-		heldBy(ctx, kept)
+		operation.HeldBy(ctx, kept)
 		return nil
 	}
 	h.since = time.Time{}
 	if leaving.Instance != "" {
-		heldBy(ctx, stillDetaching(s.value.ID, leaving))
+		operation.HeldBy(ctx, stillDetaching(s.Value.ID, leaving))
 	}
 	return nil
 }

@@ -8,15 +8,18 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 	"github.com/aws/aws-sdk-go-v2/service/ec2/types"
 
+	"github.com/cleat/cleat/internal/sleep"
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/poll"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
 // awaitInitialized waits until a restored volume has all its blocks. DescribeVolumeStatus
 // has no filter by id, so this is the one wait that the pollers cannot serve.
 func (c *Cloud) awaitInitialized(ctx context.Context, id volume.ID) error {
-	when := backoff{start: time.Now(), longest: 30 * time.Second}
+	when := poll.Leisurely()
 	for progress := int64(0); ; {
-		heldBy(ctx, volume.Unavailable.Because(volume.Initializing,
+		operation.HeldBy(ctx, volume.Unavailable.Because(volume.Initializing,
 			"volume %s is attached, and %d%% initialized; blockAttachUntilInitialized holds it until that is complete", id, progress))
 		out, err := call(ctx, c, describeStatus, c.ec2.DescribeVolumeStatus, &ec2.DescribeVolumeStatusInput{VolumeIds: []string{string(id)}})
 		if err != nil && !hasCode(err, codeNoVolume) {
@@ -31,7 +34,7 @@ func (c *Cloud) awaitInitialized(ctx context.Context, id volume.ID) error {
 				progress = aws.ToInt64(details.Progress)
 			}
 		}
-		if err := sleep(ctx, time.Until(when.next(time.Now()))); err != nil {
+		if err := sleep.For(ctx, time.Until(when.Next(time.Now()))); err != nil {
 			return err
 		}
 	}

@@ -35,7 +35,7 @@ func (c *Cloud) ListSnapshots(ctx context.Context, source volume.ID, page volume
 	if source != "" {
 		filters = filter("volume-id", source)
 	}
-	return list(ctx, page, c.snapshotPages(filters, "self"), func(s volume.Snapshot) string { return string(s.ID) })
+	return list(ctx, page, c.snapshotPages(filters), func(s volume.Snapshot) string { return string(s.ID) })
 }
 
 // cursor is a place in a list. A caller's page can end inside one of EC2's, which is then read again,

@@ -8,14 +8,13 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/pace"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
 type metrics struct {
-	api        []apiMetrics
-	queueDepth *prometheus.GaugeVec
-	queueTime  *prometheus.CounterVec
-	detaches   *pendingDetaches
+	api      []apiMetrics
+	detaches *pendingDetaches
 }
 
 type apiMetrics struct {
@@ -34,10 +33,6 @@ func newMetrics(registry prometheus.Registerer, deprecated bool) *metrics {
 	}
 	m := &metrics{
 		api: []apiMetrics{api("aws_ebs_csi_api_request_duration_seconds", "aws_ebs_csi_api_request_errors_total", "aws_ebs_csi_api_request_throttles_total")},
-		queueDepth: f.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "cleat_ec2_queue_depth", Help: "EC2 calls that wait for their turn."}, []string{"action"}),
-		queueTime: f.NewCounterVec(prometheus.CounterOpts{
-			Name: "cleat_ec2_throttled_seconds_total", Help: "Time that EC2 calls spent waiting for their turn."}, []string{"action"}),
 		detaches: &pendingDetaches{
 			pending: map[link]pendingDetach{},
 			scrapes: f.NewCounter(prometheus.CounterOpts{
@@ -59,21 +54,13 @@ func (m *metrics) called(a action, took time.Duration, err error) {
 	for _, api := range m.api {
 		switch {
 		case err == nil:
-			api.durations.WithLabelValues(string(a)).Observe(took.Seconds())
-		case outcomeOf(err) == throttled:
-			api.throttles.WithLabelValues(string(a)).Inc()
+			api.durations.WithLabelValues(a.Name).Observe(took.Seconds())
+		case outcomeOf(err) == pace.Throttled:
+			api.throttles.WithLabelValues(a.Name).Inc()
 		default:
-			api.errors.WithLabelValues(string(a), string(cmp.Or(codeOf(err), "NoAnswer"))).Inc()
+			api.errors.WithLabelValues(a.Name, string(cmp.Or(codeOf(err), "NoAnswer"))).Inc()
 		}
 	}
-}
-
-func (m *metrics) queued(a action, depth int) {
-	m.queueDepth.WithLabelValues(string(a)).Set(float64(depth))
-}
-
-func (m *metrics) waited(a action, d time.Duration) {
-	m.queueTime.WithLabelValues(string(a)).Add(d.Seconds())
 }
 
 // forgetDetachAfter outlasts the pause between a caller's retries.

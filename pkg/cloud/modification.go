@@ -9,6 +9,8 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/service/ec2/types"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/poll"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -30,16 +32,16 @@ type knownModification struct {
 }
 
 // rememberModification is as long as a read from before a modification may still be in someone's hands.
-func (c *Cloud) rememberModification() time.Duration { return c.staleness + longestCall }
+func (c *Cloud) rememberModification() time.Duration { return c.staleness + operation.LongestCall }
 
 // remember takes in a read of the record, unless what is known may be newer.
-func (m modifier) remember(s sighting[modification]) {
+func (m modifier) remember(s poll.Sighting[modification]) {
 	m.modified.update(m.id, m.rememberModification(), func(known knownModification) knownModification {
 		switch {
-		case known.pending() && s.value.is(known.modification):
-			return knownModification{s.value, known.sent, time.Now()}
-		case s.reflects(known.learned):
-			return knownModification{modification: s.value, learned: time.Now()}
+		case known.pending() && s.Value.is(known.modification):
+			return knownModification{s.Value, known.sent, time.Now()}
+		case s.Reflects(known.learned):
+			return knownModification{modification: s.Value, learned: time.Now()}
 		}
 		return known
 	})
@@ -47,9 +49,9 @@ func (m modifier) remember(s sighting[modification]) {
 
 // LastModification returns what one read shows of the volume's latest modification. The read may be stale.
 func (c *Cloud) LastModification(ctx context.Context, id volume.ID) (volume.Modification, error) {
-	s, err := c.modifications.read(ctx, id, time.Now())
-	m := s.value
-	return volume.Modification{Started: m.started, Unfinished: s.found && !m.completed() && !m.failed(), Percent: int(m.progress)}, err
+	s, err := c.modifications.Read(ctx, id, time.Now())
+	m := s.Value
+	return volume.Modification{Started: m.started, Unfinished: s.Found && !m.completed() && !m.failed(), Percent: int(m.progress)}, err
 }
 
 func (m modification) failed() bool { return m.state == types.VolumeModificationStateFailed }

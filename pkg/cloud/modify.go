@@ -10,6 +10,8 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 	"github.com/aws/aws-sdk-go-v2/service/ec2/types"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/poll"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -20,9 +22,9 @@ var errLookAgain = errors.New("look again")
 // returns just before it is sent: a change that the caller knows to be wanted too, and does not wait for.
 func (c *Cloud) Modify(ctx context.Context, id volume.ID, change volume.Change, along func(context.Context) (volume.Change, error)) error {
 	// A modification can be held for hours, and no detach should wait for that.
-	j := job{request: fmt.Sprintf("modify %+v", change), resource: string(id), alongside: true}
-	return do(ctx, c, j, func(ctx context.Context) error {
-		defer c.wishes.add(id, operationOf(ctx), change)()
+	j := operation.Job{Request: fmt.Sprintf("modify %+v", change), Resource: string(id), Alongside: true}
+	return operation.Do(ctx, &c.operations, j, func(ctx context.Context) error {
+		defer c.wishes.add(id, operation.Of(ctx), change)()
 		m := modifier{c, id, change, along}
 		for {
 			if err := m.round(ctx); !errors.Is(err, errLookAgain) {
@@ -46,12 +48,7 @@ func (m modifier) round(ctx context.Context) error {
 		return err
 	}
 	// Waiting for the lock is waiting for another call's modification, so it has that one's reason.
-	undo := operationOf(ctx).explain(func() error {
-		if m.pacer.backlog(modifyVolume) > 0 {
-			return throttledError(modifyVolume)
-		}
-		return nil
-	})
+	undo := operation.Explain(ctx, m.queueing(modifyVolume))
 	unlock, err := m.modifyOne.Lock(ctx, m.id)
 	undo()
 	if err != nil {
@@ -68,15 +65,15 @@ func (m modifier) round(ctx context.Context) error {
 }
 
 // start sends a modification if one is needed, and returns the wait that follows, if any.
-func (m modifier) start(ctx context.Context, s sighting[volume.Volume]) (func() error, error) {
-	v := s.value
+func (m modifier) start(ctx context.Context, s poll.Sighting[volume.Volume]) (func() error, error) {
+	v := s.Value
 	known, ok := m.modified.get(m.id)
-	if ok && !s.reflects(known.learned) {
+	if ok && !s.Reflects(known.learned) {
 		v = known.now(v)
 	}
 	grown := m.change.OnlyGrows() && m.change.MetBy(v)
 	switch landed := m.landedBy(ctx, v.Created, modifyVolume); {
-	case !s.reflects(landed) && !grown:
+	case !s.Reflects(landed) && !grown:
 		return func() error { return m.learn(ctx, landed) }, nil
 	case known.pending():
 		return func() error { return m.follow(ctx, v, known, nil) }, nil
@@ -109,7 +106,7 @@ func (m modifier) start(ctx context.Context, s sighting[volume.Volume]) (func() 
 
 // request sends a modification, and never repeats it blindly: EC2 has no client token for it, and each one counts.
 func (m modifier) request(ctx context.Context, v volume.Volume, merge bool) (sent knownModification, merged bool, err error) {
-	waitingFor(ctx, "waiting for EC2 to accept modifying %s", m.id)
+	operation.WaitingFor(ctx, "waiting for EC2 to accept modifying %s", m.id)
 	// Wishes are gathered at the last moment, so that none is missed and none has been withdrawn.
 	var along volume.Change
 	gather := func(ctx context.Context) (err error) {
@@ -118,8 +115,8 @@ func (m modifier) request(ctx context.Context, v volume.Volume, merge bool) (sen
 		}
 		return err
 	}
-	err = m.sendAfter(ctx, m.pacer.ticket(modifyVolume), gather, func(ctx context.Context) error {
-		whole, riders := m.change, []*operation(nil)
+	err = m.sendAfter(ctx, m.pacer.Ticket(modifyVolume), gather, func(ctx context.Context) error {
+		whole, riders := m.change, []*operation.Operation(nil)
 		if merge {
 			whole, riders = m.wishes.merge(v, m.change, along)
 		}
@@ -137,7 +134,7 @@ func (m modifier) request(ctx context.Context, v volume.Volume, merge bool) (sen
 			m.modified.put(m.id, sent, m.rememberModification())
 		case !mayHaveApplied(classify(modifyVolume, err)):
 			for _, op := range riders {
-				op.refused()
+				op.Refused()
 			}
 		}
 		return err
@@ -148,14 +145,14 @@ func (m modifier) request(ctx context.Context, v volume.Volume, merge bool) (sen
 // answeredBy reports whether a modification proves the change in effect at some moment of this call.
 // A size stays met. Other settings may have been changed again since an earlier call.
 func (m modifier) answeredBy(ctx context.Context, v volume.Volume, known knownModification) bool {
-	return known.inEffect() && m.change.MetBy(known.now(v)) && (m.change.OnlyGrows() || !known.sent.Before(began(ctx)))
+	return known.inEffect() && m.change.MetBy(known.now(v)) && (m.change.OnlyGrows() || !known.sent.Before(operation.Began(ctx)))
 }
 
 // learn finds out what became of a modification that got no answer. The volume does not tell:
 // it can show its old settings while it is being modified.
 func (m modifier) learn(ctx context.Context, landed time.Time) error {
-	waitingFor(ctx, "waiting to learn whether an earlier modification of %s reached EC2", m.id)
-	s, err := m.modifications.readSince(ctx, m.id, landed)
+	operation.WaitingFor(ctx, "waiting to learn whether an earlier modification of %s reached EC2", m.id)
+	s, err := m.modifications.ReadSince(ctx, m.id, landed)
 	if err != nil {
 		return err
 	}
@@ -164,34 +161,34 @@ func (m modifier) learn(ctx context.Context, landed time.Time) error {
 }
 
 // follow waits until a modification is in effect or has failed. expected is set if this call sent it.
-func (m modifier) follow(ctx context.Context, v volume.Volume, known knownModification, expected *expectation) error {
-	when := soon(0)
+func (m modifier) follow(ctx context.Context, v volume.Volume, known knownModification, expected *poll.Expectation) error {
+	when := poll.Soon(0)
 	if expected != nil {
 		when = expected
 	}
 	if known.pending() {
-		waitingFor(ctx, "waiting for EC2 to modify %s", m.id)
-		s, err := m.modifications.watch(ctx, m.id, when, func(s sighting[modification]) bool {
-			if s.value.is(known.modification) {
-				return !s.value.pending()
+		operation.WaitingFor(ctx, "waiting for EC2 to modify %s", m.id)
+		s, err := m.modifications.Watch(ctx, m.id, when, func(s poll.Sighting[modification]) bool {
+			if s.Value.is(known.modification) {
+				return !s.Value.pending()
 			}
-			return s.reflects(known.learned)
+			return s.Reflects(known.learned)
 		})
 		if err != nil {
 			return err
 		}
 		m.remember(s)
-		if !s.value.is(known.modification) {
+		if !s.Value.is(known.modification) {
 			return errLookAgain
 		}
-		if known.modification = s.value; expected != nil {
-			expected.met(s.at)
+		if known.modification = s.Value; expected != nil {
+			expected.Met(s.At)
 		}
 	}
 	switch {
 	case m.answeredBy(ctx, v, known):
 		return nil
-	case known.sent.Before(began(ctx)):
+	case known.sent.Before(operation.Began(ctx)):
 		// It is an earlier call's, and the other replica may have made another since.
 	case known.failed() && m.change.MetBy(known.done(v)) && !m.change.MetBy(known.now(v)):
 		return m.reportFailed(ctx, known)
@@ -209,7 +206,7 @@ func (m modifier) reportFailed(ctx context.Context, failed knownModification) er
 	if latest, _ := m.modified.get(m.id); latest.sent.After(failed.sent) || m.ownLandedBy(ctx, modifyVolume).After(time.Now()) {
 		return errLookAgain
 	}
-	return cameToNothing(ctx, volume.Blocked.Errorf("EC2 failed to modify %s (%s); the next try starts over", m.id, failed.message))
+	return operation.CameToNothing(ctx, volume.Blocked.Errorf("EC2 failed to modify %s (%s); the next try starts over", m.id, failed.message))
 }
 
 // confirm goes by EC2's record of the latest modification, after a refusal or when the volume seems to need nothing.
@@ -217,13 +214,13 @@ func (m modifier) reportFailed(ctx context.Context, failed knownModification) er
 func (m modifier) confirm(ctx context.Context, v volume.Volume, refusal error) error {
 	since := time.Now()
 	if refusal == nil {
-		waitingFor(ctx, "waiting to confirm that the settings of %s are in effect", m.id)
+		operation.WaitingFor(ctx, "waiting to confirm that the settings of %s are in effect", m.id)
 	} else {
-		heldBy(ctx, volume.Unavailable.Errorf("%w", refusal))
+		operation.HeldBy(ctx, volume.Unavailable.Errorf("%w", refusal))
 	}
-	w := &recordWatch{modifier: m, volume: v, refusal: refusal, since: since, when: m.confirming(since, soon(0))}
+	w := &recordWatch{modifier: m, volume: v, refusal: refusal, since: since, when: m.confirming(since, poll.Soon(0))}
 	var verdict error
-	s, err := m.modifications.watch(ctx, m.id, w.when, func(s sighting[modification]) (done bool) {
+	s, err := m.modifications.Watch(ctx, m.id, w.when, func(s poll.Sighting[modification]) (done bool) {
 		done, verdict = w.see(ctx, s)
 		return done
 	})
@@ -231,12 +228,12 @@ func (m modifier) confirm(ctx context.Context, v volume.Volume, refusal error) e
 		return err
 	}
 	m.remember(s)
-	if verdict != nil || s.found {
+	if verdict != nil || s.Found {
 		return verdict
 	}
 	// A volume with no record was never modified, or is gone.
-	now, err := m.volumes.readSince(ctx, m.id, since)
-	if err == nil && (!now.found || gone(now.value) || !m.change.MetBy(now.value)) {
+	now, err := m.volumes.ReadSince(ctx, m.id, since)
+	if err == nil && (!now.Found || gone(now.Value) || !m.change.MetBy(now.Value)) {
 		return errLookAgain
 	}
 	return err
@@ -248,41 +245,41 @@ type recordWatch struct {
 	volume  volume.Volume
 	refusal error
 	since   time.Time
-	when    *confirmation
+	when    *poll.Confirmation
 	sawBusy bool
 }
 
-func (w *recordWatch) see(ctx context.Context, s sighting[modification]) (done bool, err error) {
-	record, sure := s.value, s.reflects(w.since)
+func (w *recordWatch) see(ctx context.Context, s poll.Sighting[modification]) (done bool, err error) {
+	record, sure := s.Value, s.Reflects(w.since)
 	busy := record.pending() || record.optimizing()
-	w.when.idle = false
+	w.when.Idle = false
 	switch {
-	case s.found && w.change.MetBy(record.now(w.volume)):
-		w.when.idle = true
+	case s.Found && w.change.MetBy(record.now(w.volume)):
+		w.when.Idle = true
 		return sure || w.change.OnlyGrows(), nil
 	case record.pending() && w.change.MetBy(record.done(w.volume)):
-		waitingFor(ctx, "waiting for EC2 to modify %s", w.id)
+		operation.WaitingFor(ctx, "waiting for EC2 to modify %s", w.id)
 		return false, nil
-	case w.refusal == nil && !s.found:
-		w.when.idle = true
+	case w.refusal == nil && !s.Found:
+		w.when.Idle = true
 		return sure, nil
 	case w.refusal == nil:
 		return sure, errLookAgain
 	case !mustWait(w.refusal):
-		w.when.idle = true
+		w.when.Idle = true
 		return sure, w.refusal
 	case busy && sure:
 		w.sawBusy = true
-		heldBy(ctx, record.blocking())
+		operation.HeldBy(ctx, record.blocking())
 		return false, nil
 	case busy:
 		w.sawBusy = true
-		heldBy(ctx, volume.Unavailable.Errorf("%w", record.blocking()))
+		operation.HeldBy(ctx, volume.Unavailable.Errorf("%w", record.blocking()))
 		return false, nil
 	case modifiedTooOften(w.refusal) && !w.sawBusy:
 		spent := allowanceSpent(w.id, w.refusal, record)
-		heldBy(ctx, volume.Unavailable.Errorf("%w", spent))
-		w.when.idle = true
+		operation.HeldBy(ctx, volume.Unavailable.Errorf("%w", spent))
+		w.when.Idle = true
 		return sure, spent
 	}
 	return sure || w.sawBusy, errLookAgain

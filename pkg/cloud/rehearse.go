@@ -17,13 +17,14 @@ const codeDryRun code = "DryRunOperation"
 type Rehearsal struct {
 	Zone     string
 	Tags     map[string]string // of a new volume or snapshot
-	Volume   volume.ID
+	Volume   volume.Volume
 	Instance volume.InstanceID
 	Snapshot volume.SnapshotID
 }
 
 // Permission is what a dry run showed about one IAM action.
 type Permission struct {
+	// Action is as a policy spells it, with a few more words for a second use of one.
 	Action string
 	// Lacks is what the action needs to be tried, if it was not: a zone, volume, instance or snapshot.
 	Lacks string
@@ -32,13 +33,14 @@ type Permission struct {
 }
 
 type dryRun struct {
-	action action
-	lacks  string
-	send   func(context.Context) error
+	action  action
+	variant string
+	lacks   string
+	send    func(context.Context) error
 }
 
 func dry[In, Out any](c *Cloud, a action, lacks string, m method[In, Out], input *In) dryRun {
-	return dryRun{a, lacks, func(ctx context.Context) error {
+	return dryRun{action: a, lacks: lacks, send: func(ctx context.Context) error {
 		_, err := call(ctx, c, a, m, input)
 		return err
 	}}
@@ -52,8 +54,8 @@ func (c *Cloud) Rehearse(ctx context.Context, r Rehearsal) ([]Permission, error)
 	honoured := false
 	// Reads come first, and must show that the endpoint knows dry runs: an emulator that does not would delete the volume.
 	for _, run := range append(c.dryReads(), c.dryMutations(r)...) {
-		p := Permission{Action: "ec2:" + string(run.action), Lacks: run.lacks}
-		if run.action.mutates() && !honoured {
+		p := Permission{Action: "ec2:" + run.action.Name + run.variant, Lacks: run.lacks}
+		if run.action.Mutates() && !honoured {
 			p.Lacks = "read that is allowed"
 		}
 		if p.Lacks == "" {
@@ -95,19 +97,25 @@ func (c *Cloud) dryMutations(r Rehearsal) []dryRun {
 		}
 		return ""
 	}
-	id, instance, snapshot := string(r.Volume), string(r.Instance), string(r.Snapshot)
+	id, instance, snapshot := string(r.Volume.ID), string(r.Instance), string(r.Snapshot)
 	noVolume, noLink := lacking("volume", id), lacking("volume and instance", id, instance)
 	noSnapshot := lacking("snapshot", snapshot, r.Zone)
 	yes, tag := new(true), fromTags(map[string]string{"cleat-dry-run": "true"})
 	volumeTags, snapshotTags := tagsAtCreation(types.ResourceTypeVolume, r.Tags), tagsAtCreation(types.ResourceTypeSnapshot, r.Tags)
+	// A policy can allow new volumes and not the snapshots that they are made from.
+	restore := dry(c, createVolume, noSnapshot, c.ec2.CreateVolume, &ec2.CreateVolumeInput{
+		DryRun: yes, AvailabilityZone: &r.Zone, VolumeType: types.VolumeTypeGp3, SnapshotId: &snapshot, TagSpecifications: volumeTags,
+	})
+	restore.variant = " from a snapshot"
 	return []dryRun{
 		dry(c, createVolume, lacking("zone", r.Zone), c.ec2.CreateVolume, &ec2.CreateVolumeInput{
 			DryRun: yes, AvailabilityZone: &r.Zone, VolumeType: types.VolumeTypeGp3, Size: new(int32(1)), TagSpecifications: volumeTags,
 		}),
+		restore,
 		dry(c, copyVolumes, noVolume, c.ec2.CopyVolumes, &ec2.CopyVolumesInput{DryRun: yes, SourceVolumeId: &id, TagSpecifications: volumeTags}),
 		dry(c, attachVolume, noLink, c.ec2.AttachVolume, &ec2.AttachVolumeInput{DryRun: yes, VolumeId: &id, InstanceId: &instance, Device: new("/dev/xvdaa")}),
 		dry(c, detachVolume, noLink, c.ec2.DetachVolume, &ec2.DetachVolumeInput{DryRun: yes, VolumeId: &id, InstanceId: &instance}),
-		dry(c, modifyVolume, noVolume, c.ec2.ModifyVolume, &ec2.ModifyVolumeInput{DryRun: yes, VolumeId: &id}),
+		dry(c, modifyVolume, noVolume, c.ec2.ModifyVolume, &ec2.ModifyVolumeInput{DryRun: yes, VolumeId: &id, VolumeType: types.VolumeType(r.Volume.Type)}),
 		dry(c, deleteVolume, noVolume, c.ec2.DeleteVolume, &ec2.DeleteVolumeInput{DryRun: yes, VolumeId: &id}),
 		dry(c, createTags, noVolume, c.ec2.CreateTags, &ec2.CreateTagsInput{DryRun: yes, Resources: []string{id}, Tags: tag}),
 		dry(c, deleteTags, noVolume, c.ec2.DeleteTags, &ec2.DeleteTagsInput{DryRun: yes, Resources: []string{id}, Tags: tag}),

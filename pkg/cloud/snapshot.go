@@ -8,52 +8,80 @@ import (
 	"slices"
 	"time"
 
-	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 	"github.com/aws/aws-sdk-go-v2/service/ec2/types"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/cloud/internal/poll"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
 // CreateSnapshot returns the snapshot of the spec's name, and takes it if there is none. It answers as soon as
-// the content is fixed. A snapshot that it returns as completed also has its fast restore and its lock.
+// the content is fixed. A snapshot that it returns as completed also has its fast restore and its lock,
+// unless it comes with an error.
 func (c *Cloud) CreateSnapshot(ctx context.Context, spec volume.SnapshotSpec) (volume.Snapshot, error) {
-	j := job{request: fmt.Sprintf("snapshot %#v", spec), resource: "the snapshot named " + spec.Name}
-	return run(ctx, c, j, func(ctx context.Context) (volume.Snapshot, error) {
-		s, err := c.findOrTake(ctx, spec)
+	j := operation.Job{Request: fmt.Sprintf("snapshot %#v", spec), Resource: "the snapshot named " + spec.Name}
+	return operation.Run(ctx, &c.operations, j, func(ctx context.Context) (volume.Snapshot, error) {
+		find := c.findOrTake
+		if spec.Recorded != "" {
+			find = c.findRecorded
+		}
+		s, err := find(ctx, spec)
 		switch {
 		case err != nil:
 			return s, err
 		case s.Err() != nil:
-			return s, cameToNothing(ctx, s.Err())
+			return s, operation.CameToNothing(ctx, s.Err())
 		case s.State != volume.SnapshotCompleted:
 			return s, nil
 		}
-		if err := c.protect(ctx, s.ID, spec); err != nil {
-			// Not final, or the sidecar would forget the snapshot.
-			return s, volume.Unavailable.Errorf("%w; snapshot %s is kept, and is not ready until that step works", err, s.ID)
+		const kept = "%w; snapshot %s is kept, and is not ready until that step works"
+		switch err := c.protect(ctx, s.ID, spec); {
+		case err == nil:
+			return s, nil
+		case volume.KindOf(err).Final() && spec.Recorded != "":
+			// Only after a final error does the sidecar let the user delete the VolumeSnapshot.
+			operation.Settled(ctx)
+			return s, volume.Blocked.Errorf(kept, err, s.ID)
+		default:
+			// A caller that does not have the id would forget the snapshot.
+			return s, volume.Unavailable.Errorf(kept, err, s.ID)
 		}
-		return s, nil
 	})
+}
+
+// findRecorded never takes a snapshot. The sidecar keeps the first id that it was given, and would
+// call that one ready when another had completed: a backup that looks good and cannot be restored.
+func (c *Cloud) findRecorded(ctx context.Context, spec volume.SnapshotSpec) (volume.Snapshot, error) {
+	s, err := c.findSnapshot(ctx, spec.Recorded)
+	if volume.KindOf(err) == volume.NotFound {
+		return s, volume.Blocked.Errorf("snapshot %s was deleted in EC2 before it was ready: delete its VolumeSnapshot and make another", spec.Recorded)
+	}
+	if err != nil || s.State == volume.SnapshotPending {
+		return s, err
+	}
+	named, err := c.snapshotsNamed.Read(ctx, spec.Name, time.Now())
+	tellDuplicates(ctx, spec, s, named.Value)
+	return s, err
 }
 
 // findOrTake has no client token to lean on. It takes a snapshot only when a read shows none that is
 // too new to have missed one: ours, or one that the process before this one took.
 func (c *Cloud) findOrTake(ctx context.Context, spec volume.SnapshotSpec) (volume.Snapshot, error) {
 	absentSince, _ := c.snapshotsSent.get(spec.Name)
-	waitingFor(ctx, "waiting to learn whether the snapshot named %q exists", spec.Name)
+	operation.WaitingFor(ctx, "waiting to learn whether the snapshot named %q exists", spec.Name)
 	for refusal := error(nil); ; {
 		absentSince = later(absentSince, c.landedBy(ctx, time.Time{}, createSnapshot))
-		named, err := c.snapshotsNamed.watch(ctx, spec.Name, c.searching(absentSince, soon(0)), func(s sighting[[]volume.Snapshot]) bool {
+		named, err := c.snapshotsNamed.Watch(ctx, spec.Name, c.searching(absentSince, poll.Soon(0)), func(s poll.Sighting[[]volume.Snapshot]) bool {
 			// A failure is final, so it waits for any duplicate that a request with no answer may yet make.
-			failed := slices.ContainsFunc(s.value, func(s volume.Snapshot) bool { return s.Err() != nil })
-			return (s.found && (!failed || s.reflects(c.ownLandedBy(ctx, createSnapshot)))) || s.reflects(absentSince)
+			failed := slices.ContainsFunc(s.Value, func(s volume.Snapshot) bool { return s.Err() != nil })
+			return (s.Found && (!failed || s.Reflects(c.ownLandedBy(ctx, createSnapshot)))) || s.Reflects(absentSince)
 		})
 		switch {
 		case err != nil:
 			return volume.Snapshot{}, err
-		case named.found:
-			return choose(ctx, spec, named.value)
+		case named.Found:
+			return choose(ctx, spec, named.Value)
 		case refusal != nil:
 			return volume.Snapshot{}, refusal
 		}
@@ -67,11 +95,11 @@ func (c *Cloud) findOrTake(ctx context.Context, spec volume.SnapshotSpec) (volum
 			absentSince = time.Now()
 		case wasRefused(err) && volume.KindOf(err) != volume.Denied && volume.KindOf(err) != volume.Invalid:
 			// The other replica may have taken it before the volume went or the quota filled.
-			absentSince, refusal = began(ctx), err
+			absentSince, refusal = operation.Began(ctx), err
 		default:
 			return s, err
 		}
-		heldBy(ctx, volume.Unavailable.Errorf("%w", err))
+		operation.HeldBy(ctx, volume.Unavailable.Errorf("%w", err))
 	}
 }
 
@@ -79,17 +107,17 @@ func (c *Cloud) findOrTake(ctx context.Context, spec volume.SnapshotSpec) (volum
 // must cover this, the lag of the read and the request's way.
 const freshFor = 2 * time.Second
 
-func (c *Cloud) sendSnapshot(ctx context.Context, spec volume.SnapshotSpec, none sighting[[]volume.Snapshot]) (s volume.Snapshot, err error) {
+func (c *Cloud) sendSnapshot(ctx context.Context, spec volume.SnapshotSpec, none poll.Sighting[[]volume.Snapshot]) (s volume.Snapshot, err error) {
 	stillNone := func(ctx context.Context) (err error) {
-		if time.Since(none.at) > freshFor {
-			none, err = c.snapshotsNamed.read(ctx, spec.Name, time.Now())
+		if time.Since(none.At) > freshFor {
+			none, err = c.snapshotsNamed.Read(ctx, spec.Name, time.Now())
 		}
-		if none.found {
+		if none.Found {
 			return errLookAgain
 		}
 		return err
 	}
-	err = c.sendAfter(ctx, c.pacer.ticket(createSnapshot), stillNone, func(ctx context.Context) error {
+	err = c.sendAfter(ctx, c.pacer.Ticket(createSnapshot), stillNone, func(ctx context.Context) error {
 		out, err := c.ec2.CreateSnapshot(ctx, &ec2.CreateSnapshotInput{
 			VolumeId:          new(string(spec.Volume)),
 			Description:       new("Created by Cleat for volume " + string(spec.Volume)),
@@ -118,67 +146,45 @@ func choose(ctx context.Context, spec volume.SnapshotSpec, named []volume.Snapsh
 			named[0].ID, spec.Name, named[0].Volume)
 	}
 	slices.SortFunc(ours, func(a, b volume.Snapshot) int { return cmp.Or(a.Started.Compare(b.Started), cmp.Compare(a.ID, b.ID)) })
-	for _, duplicate := range ours[1:] {
-		volume.Tell(ctx, volume.DuplicateSnapshot, "snapshot %s has the same name, %q, as %s, which is the one in use; delete the duplicate if you do not need it",
-			duplicate.ID, spec.Name, ours[0].ID)
-	}
+	tellDuplicates(ctx, spec, ours[0], ours)
 	if failure := ours[0].Err(); failure != nil && len(ours) > 1 {
 		return ours[0], fmt.Errorf("%w; see also its duplicate %s", failure, ours[1].ID)
 	}
 	return ours[0], nil
 }
 
-// protect turns on fast restore and locks the snapshot. IAM does not let us read whether that was done, so both are
-// just sent. The lock comes last, so that a failing fast restore does not repeat it: EC2 refuses that once it has cooled off.
-func (c *Cloud) protect(ctx context.Context, id volume.SnapshotID, spec volume.SnapshotSpec) error {
-	if err := c.enableFastRestore(ctx, id, spec); err != nil || spec.Lock.Mode == "" {
-		return err
-	}
-	_, err := call(ctx, c, lockSnapshot, c.ec2.LockSnapshot, &ec2.LockSnapshotInput{
-		SnapshotId: new(string(id)), LockMode: types.LockMode(spec.Lock.Mode),
-		LockDuration: optional(spec.Lock.Days), ExpirationDate: optional(spec.Lock.Until), CoolOffPeriod: optional(spec.Lock.CoolOffHours),
-	})
-	return err
-}
-
-func (c *Cloud) enableFastRestore(ctx context.Context, id volume.SnapshotID, spec volume.SnapshotSpec) error {
-	if len(spec.FastRestoreZones) == 0 {
-		return nil
-	}
-	out, err := call(ctx, c, enableFastRestores, c.ec2.EnableFastSnapshotRestores,
-		&ec2.EnableFastSnapshotRestoresInput{SourceSnapshotIds: []string{string(id)}, AvailabilityZones: spec.FastRestoreZones})
-	if err != nil {
-		return err
-	}
-	for _, item := range out.Unsuccessful {
-		for _, failed := range item.FastSnapshotRestoreStateErrors {
-			if failed.Error != nil {
-				return fmt.Errorf("EC2 refused fast restore in %s (%s): %s",
-					aws.ToString(failed.AvailabilityZone), aws.ToString(failed.Error.Code), aws.ToString(failed.Error.Message))
-			}
+func tellDuplicates(ctx context.Context, spec volume.SnapshotSpec, used volume.Snapshot, named []volume.Snapshot) {
+	for _, s := range named {
+		if s.ID != used.ID && s.Volume == spec.Volume {
+			volume.Tell(ctx, volume.DuplicateSnapshot, "snapshot %s has the same name, %q, as %s, which is the one in use; delete the duplicate if you do not need it",
+				s.ID, spec.Name, used.ID)
 		}
 	}
-	return nil
 }
 
 // GetSnapshot returns a snapshot of this account, or one shared with it.
 func (c *Cloud) GetSnapshot(ctx context.Context, id volume.SnapshotID) (volume.Snapshot, error) {
-	return run(ctx, c, job{request: "get " + string(id)}, func(ctx context.Context) (volume.Snapshot, error) {
-		waitingFor(ctx, "waiting for EC2 to show snapshot %s", id)
-		s, err := c.snapshots.watch(ctx, id, c.searching(began(ctx), soon(0)), func(s sighting[volume.Snapshot]) bool {
-			return s.found || !c.mayBeNew(ctx, string(id), s.at)
-		})
-		if err == nil && !s.found {
-			c.sawGone(string(id))
-			err = volume.NotFound.Errorf("snapshot %s does not exist in this region, or is not shared with this account", id)
-		}
-		return s.value, err
+	return operation.Run(ctx, &c.operations, operation.Job{Request: "get " + string(id)}, func(ctx context.Context) (volume.Snapshot, error) {
+		return c.findSnapshot(ctx, id)
 	})
+}
+
+// findSnapshot waits for a read that shows the snapshot, or that proves it gone.
+func (c *Cloud) findSnapshot(ctx context.Context, id volume.SnapshotID) (volume.Snapshot, error) {
+	operation.WaitingFor(ctx, "waiting for EC2 to show snapshot %s", id)
+	s, err := c.snapshots.Watch(ctx, id, c.searching(operation.Began(ctx), poll.Soon(0)), func(s poll.Sighting[volume.Snapshot]) bool {
+		return s.Found || !c.mayBeNew(ctx, string(id), s.At)
+	})
+	if err == nil && !s.Found {
+		c.sawGone(string(id))
+		err = volume.NotFound.Errorf("snapshot %s does not exist in this region, or is not shared with this account", id)
+	}
+	return s.Value, err
 }
 
 // DeleteSnapshot deletes a snapshot.
 func (c *Cloud) DeleteSnapshot(ctx context.Context, id volume.SnapshotID) error {
-	return do(ctx, c, job{request: "delete", resource: string(id)}, func(ctx context.Context) error {
+	return operation.Do(ctx, &c.operations, operation.Job{Request: "delete", Resource: string(id)}, func(ctx context.Context) error {
 		_, err := call(ctx, c, deleteSnapshot, c.ec2.DeleteSnapshot, &ec2.DeleteSnapshotInput{SnapshotId: new(string(id))})
 		if hasCode(err, codeUnauthorized) {
 			// A policy that goes by tags also refuses a snapshot that is gone, and so has none.

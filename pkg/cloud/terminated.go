@@ -7,6 +7,7 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -33,7 +34,7 @@ func (c *Cloud) linkSettledBy(ctx context.Context, l link, made time.Time) time.
 // there was anything to take. It is for a Detach that hangs, so it does not wait its turn behind that
 // one, and leaves the waiting to it. Out of turn it is only safe for an instance that can never run again.
 func (c *Cloud) ForceDetach(ctx context.Context, id volume.ID, from volume.InstanceID) (bool, error) {
-	return run(ctx, c, job{request: fmt.Sprintf("force %s from %s", id, from)}, func(ctx context.Context) (bool, error) {
+	return operation.Run(ctx, &c.operations, operation.Job{Request: fmt.Sprintf("force %s from %s", id, from)}, func(ctx context.Context) (bool, error) {
 		_, err := call(ctx, c, detachVolume, c.ec2.DetachVolume, &ec2.DetachVolumeInput{
 			VolumeId: new(string(id)), InstanceId: new(string(from)), Force: new(true),
 		})

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -17,10 +18,10 @@ type wishes struct {
 
 type wish struct {
 	change volume.Change
-	op     *operation
+	op     *operation.Operation
 }
 
-func (w *wishes) add(id volume.ID, op *operation, change volume.Change) (withdraw func()) {
+func (w *wishes) add(id volume.ID, op *operation.Operation, change volume.Change) (withdraw func()) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.live == nil {
@@ -39,7 +40,7 @@ func (w *wishes) add(id volume.ID, op *operation, change volume.Change) (withdra
 
 // merge adds to change every wish that fits with it and that someone still waits for, and then along if that fits.
 // It returns the operations behind those wishes, which it has committed to the modification.
-func (w *wishes) merge(v volume.Volume, change, along volume.Change) (volume.Change, []*operation) {
+func (w *wishes) merge(v volume.Volume, change, along volume.Change) (volume.Change, []*operation.Operation) {
 	with := func(other volume.Change) (volume.Change, bool) {
 		both, ok := change.And(other)
 		_, err := both.Target(context.Background(), v)
@@ -47,9 +48,9 @@ func (w *wishes) merge(v volume.Volume, change, along volume.Change) (volume.Cha
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	var riders []*operation
+	var riders []*operation.Operation
 	for _, other := range w.live[v.ID] {
-		if both, ok := with(other.change); ok && other.op.commit() {
+		if both, ok := with(other.change); ok && other.op.Commit() {
 			change, riders = both, append(riders, other.op)
 		}
 	}

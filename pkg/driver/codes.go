@@ -5,7 +5,6 @@ package driver
 import (
 	"context"
 	"errors"
-	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -55,9 +54,4 @@ func codeOf(err error) codes.Code {
 // missing is the error for a required field that a request left out.
 func missing(field string) error {
 	return volume.Invalid.Errorf("%s is required", field)
-}
-
-// cleanID forgives the spaces and capitals of an id that someone pasted into a manifest.
-func cleanID[ID ~string](id string) ID {
-	return ID(strings.ToLower(strings.TrimSpace(id)))
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -38,11 +39,6 @@ type snapshots interface {
 	ListSnapshots(context.Context, volume.ID, volume.Page) ([]volume.Snapshot, string, error)
 }
 
-// Wishes tells all that a volume's claim asks for, so that one modification can meet it.
-type Wishes interface {
-	Wish(context.Context, volume.ID) (volume.Wish, error)
-}
-
 // ControllerConfig is what the Controller service needs. Only Cloud is required.
 type ControllerConfig struct {
 	Cloud   Cloud
@@ -50,7 +46,10 @@ type ControllerConfig struct {
 	// NodeLocalVolumes allows handles that start with volume.LocalPrefix.
 	NodeLocalVolumes bool
 	Notifier         volume.Notifier
-	Wishes           Wishes
+	// Wish tells all that a volume's claim asks for, so that one modification can meet it.
+	Wish func(context.Context, volume.ID) (volume.Wish, error)
+	// RecordedSnapshot returns the snapshot that a VolumeSnapshotContent names, or "" if it has none yet.
+	RecordedSnapshot func(ctx context.Context, content string) (volume.SnapshotID, error)
 	// TagNew returns the tags of a claim's new volume, given those that it gets in any case.
 	TagNew func(context.Context, volume.Claim, map[string]string) map[string]string
 	// Guard says why this controller must not change anything now, or nil.
@@ -121,7 +120,7 @@ func existingID[ID interface {
 	~string
 	Valid() bool
 }](field, handle string) (ID, error) {
-	id := cleanID[ID](handle)
+	id := keys.CleanID[ID](handle)
 	switch {
 	case id == "":
 		return "", missing(field)

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -37,12 +38,12 @@ func TestCreatePlacesByTopology(t *testing.T) {
 			zone, outpost string
 		}{
 			"no topology": {nil, zoneA, ""},
-			"zone":        {map[string]string{volume.TopologyZone: zoneB, volume.TopologyOS: "linux"}, zoneB, ""},
-			"legacy key":  {map[string]string{volume.TopologyLegacyZone: zoneB}, zoneB, ""},
-			"zone id":     {map[string]string{volume.TopologyZoneID: w.sim.Zones()[1].ID}, zoneB, ""},
+			"zone":        {map[string]string{keys.TopologyZone: zoneB, keys.TopologyOS: "linux"}, zoneB, ""},
+			"legacy key":  {map[string]string{keys.TopologyLegacyZone: zoneB}, zoneB, ""},
+			"zone id":     {map[string]string{keys.TopologyZoneID: w.sim.Zones()[1].ID}, zoneB, ""},
 			"outpost": {map[string]string{
-				volume.TopologyZone: zoneB, volume.TopologyPartition: "aws", volume.TopologyRegion: "us-east-1",
-				volume.TopologyAccountID: "111122223333", volume.TopologyOutpostID: "op-0123456789abcdef0",
+				keys.TopologyZone: zoneB, keys.TopologyPartition: "aws", keys.TopologyRegion: "us-east-1",
+				keys.TopologyAccountID: "111122223333", keys.TopologyOutpostID: "op-0123456789abcdef0",
 			}, zoneB, arn},
 		} {
 			req := createRequest(name, 1, nil)
@@ -52,8 +53,8 @@ func TestCreatePlacesByTopology(t *testing.T) {
 			reply, err := w.CreateVolume(w.ctx(), req)
 			w.ok(err)
 			v, segments := w.sim.Volume(reply.GetVolume().GetVolumeId()), reply.GetVolume().GetAccessibleTopology()[0].GetSegments()
-			equal(w, name, [3]string{v.Zone, v.OutpostARN, segments[volume.TopologyZone]}, [3]string{c.zone, c.outpost, c.zone})
-			equal(w, name, segments[volume.TopologyOutpostID], c.preferred[volume.TopologyOutpostID])
+			equal(w, name, [3]string{v.Zone, v.OutpostARN, segments[keys.TopologyZone]}, [3]string{c.zone, c.outpost, c.zone})
+			equal(w, name, segments[keys.TopologyOutpostID], c.preferred[keys.TopologyOutpostID])
 		}
 	})
 }
@@ -146,7 +147,7 @@ func TestCreateExplainsRefusals(t *testing.T) {
 		"missing tag": {func(w *world) {
 			w.enforce(`{"Statement":[{"Effect":"Allow","Action":"ec2:*","Resource":"*",
 				"Condition":{"StringEquals":{"aws:RequestTag/ebs.csi.aws.com/cluster-name":"prod"}}}]}`)
-		}, codes.PermissionDenied, volume.MissingPermission, volume.TagClusterName},
+		}, codes.PermissionDenied, volume.MissingPermission, keys.TagClusterName},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, func(w *world) {

@@ -17,7 +17,7 @@ import (
 	"github.com/cleat/cleat/pkg/volume"
 )
 
-// These tests are the ledger of docs/robustness.md: EC2's answers are old, lost or late.
+// Each of these tests pins a case in which EC2's answers are old, lost or late.
 
 // quickAndStale is an EC2 that finishes everything at once, and whose reads lag nearly as far as they may.
 func (w *world) quickAndStale() {
@@ -125,7 +125,7 @@ func TestRepeatedPublishDoesNotGoByAnOldRead(t *testing.T) {
 		time.Sleep(4 * time.Second)
 		w.sim.Update(func(s *ec2sim.Settings) { s.Staleness = ec2sim.Fixed(3 * time.Second) })
 		w.sim.UpdateInstance(w.a, func(i *ec2sim.Instance) { i.State = ec2sim.Terminated })
-		w.fails(w.publish(w.ctx(), id, w.a), codes.FailedPrecondition, "terminated")
+		w.fails(w.publish(w.ctx(), id, w.a), codes.FailedPrecondition, "is not 'running'")
 	})
 }
 
@@ -270,7 +270,7 @@ func (c *changingWish) Wish(context.Context, volume.ID) (volume.Wish, error) {
 func TestWithdrawnSizeDoesNotRideAlong(t *testing.T) {
 	inWorld(t, func(w *world) {
 		wish := &changingWish{}
-		w.config.Wishes = wish
+		w.config.Wish = wish.Wish
 		w.restart()
 		id := w.oldVolume()
 		wish.gib.Store(1000)

@@ -11,12 +11,13 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
 // live takes a volume through its life, makes each call by way of try, and checks every OK against EC2's true state.
 func (w *world) live(name string, try func(call func(context.Context) error)) {
-	id := func() string { return w.sim.VolumesTagged(volume.TagVolumeName, name)[0].ID }
+	id := func() string { return w.sim.VolumesTagged(keys.TagVolumeName, name)[0].ID }
 	step := func(what string, call func(context.Context) error, holds func(ec2sim.Volume) bool) {
 		try(func(ctx context.Context) error {
 			if err := call(ctx); err != nil {

@@ -72,19 +72,24 @@ func (c *controller) mutate(ctx context.Context, id volume.ID, mutation volume.M
 	}
 	// Tags come last, so that a class which EC2 refuses leaves nothing behind.
 	err = c.Cloud.Retag(ctx, []volume.ID{id}, retagging)
-	if err != nil && !change.OnlyGrows() {
-		return volume.Unavailable.Errorf("%w; the type, IOPS and throughput are already in effect", err)
+	if err == nil || change.OnlyGrows() {
+		return err
 	}
-	return err
+	// Never Invalid, which says that nothing was applied. And a refusal is final, or the resizer would try no other class.
+	kind := volume.Blocked
+	if !volume.KindOf(err).Final() {
+		kind = volume.Unavailable
+	}
+	return kind.Errorf("%w; the type, IOPS and throughput are already in effect", err)
 }
 
 // modify makes the change, and with it the rest of what the claim asks for, since EBS allows few modifications.
 func (c *controller) modify(ctx context.Context, id volume.ID, change volume.Change) error {
 	return c.Cloud.Modify(ctx, id, change, func(ctx context.Context) (along volume.Change, _ error) {
-		if c.Wishes == nil {
+		if c.Wish == nil {
 			return along, nil
 		}
-		wish, err := c.Wishes.Wish(ctx, id)
+		wish, err := c.Wish(ctx, id)
 		if err != nil {
 			return along, volume.Unavailable.Errorf("reading the claim of %s, to meet all of it with one modification: %w", id, err)
 		}

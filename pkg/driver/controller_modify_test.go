@@ -2,6 +2,7 @@ package driver_test
 
 import (
 	"context"
+	"fmt"
 	"testing"
 	"time"
 
@@ -114,7 +115,7 @@ func (c claimWish) Wish(context.Context, volume.ID) (volume.Wish, error) { retur
 func TestWholeWishIsOneModification(t *testing.T) {
 	inStaleWorlds(t, func(w *world) {
 		class := map[string]string{"iops": "8000"}
-		w.config.Wishes = claimWish{SizeBytes: 20 * volume.GiB, Parameters: class}
+		w.config.Wish = claimWish{SizeBytes: 20 * volume.GiB, Parameters: class}.Wish
 		w.restart()
 		sizeFirst, classFirst := w.oldVolume(), w.oldVolume()
 		w.ok(w.expand(w.ctx(), sizeFirst, 20))
@@ -133,7 +134,7 @@ func TestBadPartOfAWishDoesNotStopTheGoodOne(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.sim.Update(func(s *ec2sim.Settings) { s.Quotas.IOPS = map[string]int{"io2": 100} })
 		for _, class := range []map[string]string{{"ipos": "1"}, {"throughput": "9999"}, {"type": "io2", "iops": "5000"}} {
-			w.config.Wishes = claimWish{Parameters: class}
+			w.config.Wish = claimWish{Parameters: class}.Wish
 			w.restart()
 			id := w.oldVolume()
 			w.ok(w.expand(w.ctx(), id, 20))
@@ -154,8 +155,35 @@ func TestResizeKeepsTheIOPSRatio(t *testing.T) {
 func TestTypeChangeKeepsPerformance(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.sim.Update(func(s *ec2sim.Settings) { s.Quirks.ConvertToBaseline = true })
-		id := w.mustCreate(createRequest("pvc", 2000, map[string]string{"type": "gp2"}))
-		w.ok(w.modify(id, map[string]string{"volumeType": "gp3"}))
-		equal(w, "shape", w.sim.Volume(id).Shape, ec2sim.Shape{Type: "gp3", GiB: 2000, IOPS: 6000, Throughput: 250})
+		for _, c := range []struct {
+			from             ec2sim.Shape
+			asked            string
+			iops, throughput int
+		}{
+			{ec2sim.Shape{Type: "gp2", GiB: 100}, "0", 3000, 125},
+			{ec2sim.Shape{Type: "gp2", GiB: 2000}, "0", 6000, 250},
+			{ec2sim.Shape{Type: "io1", GiB: 500, IOPS: 16000}, "0", 16000, 500},
+			{ec2sim.Shape{Type: "io2", GiB: 500, IOPS: 16000}, "0", 16000, 2000},
+			{ec2sim.Shape{Type: "io2", GiB: 500, IOPS: 16000}, "4000", 4000, 1000},
+			{ec2sim.Shape{Type: "io2", GiB: 500, IOPS: 100}, "0", 3000, 125},
+			{ec2sim.Shape{Type: "st1", GiB: 10240}, "0", 3000, 400},
+		} {
+			id := w.sim.AddVolume(ec2sim.Volume{Shape: c.from}).ID
+			w.ok(w.modify(id, map[string]string{"volumeType": "gp3", "iops": c.asked}))
+			equal(w, fmt.Sprint("from ", c.from), w.sim.Volume(id).Shape, ec2sim.Shape{Type: "gp3", GiB: c.from.GiB, IOPS: c.iops, Throughput: c.throughput})
+		}
+	})
+}
+
+// The resizer insists on a class whose outcome it does not know, and would never try the one that the user names next.
+func TestRefusedTagDoesNotPinTheClass(t *testing.T) {
+	inWorld(t, func(w *world) {
+		id, class := w.oldVolume(), map[string]string{"iops": "4000", "tagSpecification_1": "a=b"}
+		w.sim.Inject("CreateTags", ec2sim.Fault{Code: "TagLimitExceeded"})
+		w.fails(w.modify(id, class), codes.FailedPrecondition, "InvalidTag", "already in effect")
+		w.sim.Inject("CreateTags", ec2sim.Fault{Code: "TagLimitExceeded"})
+		w.fails(w.modify(id, map[string]string{"tagDeletion_1": "old", "tagSpecification_1": "a=b"}), codes.FailedPrecondition, "already removed")
+		defer w.sim.Intercept(func(c ec2sim.Call) ec2sim.Fault { return ec2sim.Fault{Drop: c.Action == "CreateTags"} })()
+		w.fails(w.modify(id, class), codes.Unavailable, "already in effect")
 	})
 }

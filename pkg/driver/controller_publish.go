@@ -7,6 +7,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -60,9 +61,9 @@ func parseNode(nodeID string) (volume.InstanceID, error) {
 
 // publishContext also tells the node when the volume has content, which it must then not take for a new volume's noise.
 func publishContext(v volume.Volume, device string) map[string]string {
-	published := map[string]string{volume.PublishDevicePath: device}
+	published := map[string]string{keys.PublishDevicePath: device}
 	if source := cmp.Or(string(v.Source.Snapshot), string(v.Source.Volume)); source != "" {
-		published[volume.PublishCopiedFrom] = source
+		published[keys.PublishCopiedFrom] = source
 	}
 	return published
 }
@@ -86,11 +87,11 @@ func (c *controller) publishLocal(ctx context.Context, handle string, id volume.
 		return nil, err
 	}
 	// A claim's volume can be attached under that name by chance.
-	if name, ok := v.Tags[volume.TagVolumeName]; ok {
+	if name, ok := v.Tags[keys.TagVolumeName]; ok {
 		return nil, volume.Blocked.Errorf("%s on instance %s is %s, the volume of %q, and not node-local: name another device", device, id, v.ID, name)
 	}
 	published := publishContext(v, device)
-	published[volume.PublishVolumeID] = string(v.ID)
+	published[keys.PublishVolumeID] = string(v.ID)
 	return published, nil
 }
 

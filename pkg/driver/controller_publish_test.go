@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -77,6 +78,26 @@ func TestPublishExplainsRefusals(t *testing.T) {
 		w.fails(w.publish(w.ctx(), absentVolume, w.a), codes.NotFound, absentVolume)
 		w.fails(w.publish(w.ctx(), w.oldVolume(), "i-0123456789abcdef0"), codes.NotFound, "i-0123456789abcdef0")
 		w.fails(w.publish(w.ctx(), w.oldVolume(), "hyperpod-c-i-0123456789abcdef0"), codes.InvalidArgument, "HyperPod")
+	})
+}
+
+func TestPublishToAnInstanceThatIsNotRunning(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.sim.UpdateInstance(w.a, func(i *ec2sim.Instance) { i.State = ec2sim.ShuttingDown })
+		for _, code := range []string{"IncorrectState", "IncorrectInstanceState"} {
+			w.sim.Update(func(s *ec2sim.Settings) { s.Quirks.NotRunningCode = code })
+			w.fails(w.publish(w.within(3*time.Second), w.oldVolume(), w.a), codes.FailedPrecondition, "is not 'running'")
+		}
+		equal(w, "AttachVolume calls", len(w.sim.Calls("AttachVolume")), 2)
+	})
+}
+
+func TestRefusalThatNoReadExplainsReachesTheCaller(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.sim.Inject("AttachVolume", ec2sim.Fault{Code: "IncorrectState"})
+		id := w.oldVolume()
+		w.fails(w.publish(w.ctx(), id, w.a), codes.Unavailable, "IncorrectState", "as free")
+		w.ok(w.publish(w.ctx(), id, w.a))
 	})
 }
 
@@ -161,7 +182,7 @@ func TestPublishOfARestoredVolume(t *testing.T) {
 		v := w.sim.Volume(id)
 		equal(w, "initializing", v.Initializing, false)
 		equal(w, "rate", v.InitializationRate, 200)
-		equal(w, "origin", reply.GetPublishContext()[volume.PublishCopiedFrom], snapshot)
+		equal(w, "origin", reply.GetPublishContext()[keys.PublishCopiedFrom], snapshot)
 		equal(w, "device", reply.GetPublishContext()["devicePath"], v.Attachment(w.a).Device)
 	})
 }

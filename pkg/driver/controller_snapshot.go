@@ -6,6 +6,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -23,10 +24,24 @@ func (c *controller) CreateSnapshot(ctx context.Context, req *csi.CreateSnapshot
 		if err != nil {
 			return err
 		}
-		s, err := c.Cloud.CreateSnapshot(ctx, spec)
-		reply.Snapshot = toCSISnapshot(s)
+		reply.Snapshot, err = c.takeSnapshot(ctx, spec, req.GetParameters()[keys.ParameterSnapshotContent])
 		return err
 	}))
+}
+
+func (c *controller) takeSnapshot(ctx context.Context, spec volume.SnapshotSpec, content string) (_ *csi.Snapshot, err error) {
+	records := content != "" && c.RecordedSnapshot != nil
+	if records {
+		if spec.Recorded, err = c.RecordedSnapshot(ctx, content); err != nil {
+			return nil, volume.Unavailable.Errorf("reading the VolumeSnapshotContent %q, to take no second snapshot for it: %w", content, err)
+		}
+	}
+	s, err := c.Cloud.CreateSnapshot(ctx, spec)
+	if err != nil && records && spec.Recorded == "" && s.State == volume.SnapshotCompleted {
+		// The sidecar records an id only from a success. Its next call gets the error, which can then be final.
+		s.State, err = volume.SnapshotPending, nil
+	}
+	return toCSISnapshot(s), err
 }
 
 func (c *controller) DeleteSnapshot(ctx context.Context, req *csi.DeleteSnapshotRequest) (*csi.DeleteSnapshotResponse, error) {
@@ -66,7 +81,7 @@ func (c *controller) ListSnapshots(ctx context.Context, req *csi.ListSnapshotsRe
 
 func (c *controller) listSnapshots(ctx context.Context, req *csi.ListSnapshotsRequest) ([]volume.Snapshot, string, error) {
 	page, err := parsePage(req.GetStartingToken(), req.GetMaxEntries())
-	source := cleanID[volume.ID](req.GetSourceVolumeId())
+	source := keys.CleanID[volume.ID](req.GetSourceVolumeId())
 	if err != nil || (source != "" && !source.Valid()) {
 		return nil, "", err
 	}

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -70,7 +71,7 @@ func TestRetryTakesNoSecondSnapshot(t *testing.T) {
 
 func TestDuplicateSnapshotIsReportedAndKept(t *testing.T) {
 	inWorld(t, func(w *world) {
-		source, tags := w.oldVolume(), map[string]string{volume.TagSnapshotName: "snap"}
+		source, tags := w.oldVolume(), map[string]string{keys.TagSnapshotName: "snap"}
 		w.sim.AddSnapshot(ec2sim.Snapshot{VolumeID: "vol-ffffffff", GiB: 1, Tags: tags}) // a copy that kept the tags
 		first := w.sim.AddSnapshot(ec2sim.Snapshot{VolumeID: source, Tags: tags}).ID
 		time.Sleep(time.Minute)
@@ -119,6 +120,104 @@ func TestSnapshotIsNotReadyWithoutItsLockAndFastRestore(t *testing.T) {
 		got := w.sim.Snapshot(s.GetSnapshotId())
 		equal(w, "lock and zones", fmt.Sprint(got.LockMode, len(got.FastRestoreZones)), "compliance2")
 		equal(w, "snapshots", len(w.sim.Snapshots()), 1)
+	})
+}
+
+// pendingSnapshot takes a snapshot for a VolumeSnapshotContent that then records its id, and returns the sidecar's next call.
+func (w *world) pendingSnapshot(class map[string]string) (id string, again func() (*csi.Snapshot, error)) {
+	w.config.RecordedSnapshot = func(context.Context, string) (volume.SnapshotID, error) { return volume.SnapshotID(id), nil }
+	w.restart()
+	source := w.oldVolume()
+	class[keys.ParameterSnapshotContent] = "content"
+	again = func() (*csi.Snapshot, error) { return w.snapshot(w.ctx(), "snap", source, class) }
+	s, err := again()
+	w.ok(err)
+	return s.GetSnapshotId(), again
+}
+
+func TestNoSnapshotStandsInForOneThatWasDeleted(t *testing.T) {
+	inStaleWorlds(t, func(w *world) {
+		id, again := w.pendingSnapshot(map[string]string{})
+		s, err := again()
+		w.ok(err)
+		equal(w, "snapshot", s.GetSnapshotId(), id)
+		w.byHand("DeleteSnapshot", map[string]string{"SnapshotId": id})
+		time.Sleep(time.Minute)
+		_, err = again()
+		w.fails(err, codes.FailedPrecondition, id, "make another")
+		equal(w, "snapshots taken", w.applied("CreateSnapshot"), 1)
+	})
+}
+
+func TestRefusedLockIsFinalOnceTheSnapshotIsRecorded(t *testing.T) {
+	inWorld(t, func(w *world) {
+		id, again := w.pendingSnapshot(map[string]string{"lockMode": "governance", "lockDuration": "1", "fastSnapshotRestoreAvailabilityZones": zoneA})
+		time.Sleep(time.Minute)
+		first := w.sim.Snapshot(id)
+		duplicate := w.sim.AddSnapshot(ec2sim.Snapshot{VolumeID: first.VolumeID, Tags: first.Tags}).ID
+		w.sim.Inject("LockSnapshot", ec2sim.Fault{Code: "UnauthorizedOperation"})
+		_, err := again()
+		w.fails(err, codes.FailedPrecondition, "ec2:LockSnapshot", "is kept")
+		s, err := again()
+		w.ok(err)
+		equal(w, "ready snapshot", fmt.Sprint(s.GetSnapshotId(), s.GetReadyToUse()), fmt.Sprint(id, true))
+		w.wantNotice(volume.DuplicateSnapshot, duplicate)
+	})
+}
+
+func TestSnapshotWhoseFirstReplyWasLostIsRecordedThoughItsLockIsRefused(t *testing.T) {
+	inWorld(t, func(w *world) {
+		id, again := w.pendingSnapshot(map[string]string{"lockMode": "governance", "lockDuration": "1"})
+		w.config.RecordedSnapshot = func(context.Context, string) (volume.SnapshotID, error) { return "", nil }
+		w.restart()
+		time.Sleep(time.Minute)
+		w.sim.Inject("LockSnapshot", ec2sim.Fault{Code: "UnauthorizedOperation"})
+		s, err := again()
+		w.ok(err)
+		equal(w, "snapshot and readiness", fmt.Sprint(s.GetSnapshotId(), s.GetReadyToUse()), fmt.Sprint(id, false))
+	})
+}
+
+func TestUnknownSnapshotHidesNoOther(t *testing.T) {
+	inWorld(t, func(w *world) {
+		// EC2 is not sure to say which id it means.
+		defer w.sim.Intercept(func(c ec2sim.Call) ec2sim.Fault {
+			if c.Names("snap-0123456789") {
+				return ec2sim.Fault{Code: "InvalidSnapshot.NotFound"}
+			}
+			return ec2sim.Fault{}
+		})()
+		ids := []string{"snap-0123456789abcdef0", "snap-0123456789", w.sim.AddSnapshot(ec2sim.Snapshot{GiB: 1}).ID}
+		found := make([]int, len(ids))
+		w.together(len(ids), func(i int) error {
+			reply, err := w.ListSnapshots(w.ctx(), &csi.ListSnapshotsRequest{SnapshotId: ids[i]})
+			found[i] = len(reply.GetEntries())
+			return err
+		})
+		equal(w, "snapshots found", fmt.Sprint(found), "[0 0 1]")
+	})
+}
+
+func TestLiveWithinLimitsALookUpDoesNotWalkTheAccount(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.sim.Update(func(s *ec2sim.Settings) { s.Quirks.PagesBeforeFilters = true })
+		for range 1100 {
+			w.sim.AddSnapshot(ec2sim.Snapshot{GiB: 1})
+			w.oldVolume()
+		}
+		id := w.mustCreate(createRequest("pvc", 1, nil))
+		w.ok(w.publish(w.ctx(), id, w.a))
+		w.ok(w.expand(w.ctx(), id, 2))
+		s, err := w.snapshot(w.ctx(), "snap", id, nil)
+		w.ok(err)
+		_, err = w.GetSnapshot(w.ctx(), &csi.GetSnapshotRequest{SnapshotId: s.GetSnapshotId()})
+		w.ok(err)
+		for _, call := range w.sim.Calls() {
+			equal(w, "the page that "+call.Action+" asked for", call.Params.Get("NextToken"), "")
+		}
+		all, err := w.ListSnapshots(w.ctx(), &csi.ListSnapshotsRequest{SourceVolumeId: id})
+		w.ok(err)
+		equal(w, "the volume's snapshots, by pages", len(all.GetEntries()), 1)
 	})
 }
 

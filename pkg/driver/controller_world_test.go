@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/cloud"
 	"github.com/cleat/cleat/pkg/driver"
 	"github.com/cleat/cleat/pkg/volume"
@@ -185,7 +186,7 @@ func oneWriter() *csi.VolumeCapability {
 func inZones(zones ...string) *csi.TopologyRequirement {
 	r := &csi.TopologyRequirement{}
 	for _, zone := range zones {
-		r.Requisite = append(r.Requisite, &csi.Topology{Segments: map[string]string{volume.TopologyZone: zone}})
+		r.Requisite = append(r.Requisite, &csi.Topology{Segments: map[string]string{keys.TopologyZone: zone}})
 	}
 	return r
 }

@@ -1,13 +1,12 @@
 package driver
 
 import (
-	"cmp"
 	"context"
-	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/host"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -29,8 +28,6 @@ type NodeConfig struct {
 	// It must not block.
 	Expanded func(id volume.ID, verifiedBytes int64)
 	Metrics  prometheus.Registerer
-	// WatchInterval is the time between two looks for dead mounts. The default is 15 seconds.
-	WatchInterval time.Duration
 }
 
 // Node is the CSI Node service.
@@ -42,7 +39,6 @@ type Node struct {
 
 // NewNode returns the Node service. The caller runs its WatchMounts.
 func NewNode(config NodeConfig) *Node {
-	config.WatchInterval = cmp.Or(config.WatchInterval, 15*time.Second)
 	return &Node{config: config, deadMounts: newDeadMountGauge(config.Metrics)}
 }
 
@@ -152,7 +148,7 @@ func (n *Node) NodeExpandVolume(ctx context.Context, req *csi.NodeExpandVolumeRe
 
 // NodeGetVolumeStats reports how full the volume is.
 func (n *Node) NodeGetVolumeStats(ctx context.Context, req *csi.NodeGetVolumeStatsRequest) (*csi.NodeGetVolumeStatsResponse, error) {
-	handle := cleanID[volume.ID](req.GetVolumeId())
+	handle := keys.CleanID[volume.ID](req.GetVolumeId())
 	switch {
 	case handle == "":
 		return nil, toStatus(missing("volume_id"))
@@ -173,7 +169,7 @@ func (n *Node) NodeGetVolumeStats(ctx context.Context, req *csi.NodeGetVolumeSta
 
 // serve runs a call for one volume. Its notices, and a failure with a named cause, go to the notifier.
 func (n *Node) serve(ctx context.Context, id string, call func(context.Context, volume.ID) error) error {
-	handle := cleanID[volume.ID](id)
+	handle := keys.CleanID[volume.ID](id)
 	if handle == "" {
 		return toStatus(missing("volume_id"))
 	}

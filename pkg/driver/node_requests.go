@@ -6,6 +6,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/host"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -26,13 +27,13 @@ func parseStage(handle volume.ID, req mountRequest) (host.StageRequest, error) {
 	source := host.Source{
 		Handle:      handle,
 		ID:          handle,
-		DevicePath:  published[volume.PublishDevicePath],
-		CopiedFrom:  published[volume.PublishCopiedFrom],
+		DevicePath:  published[keys.PublishDevicePath],
+		CopiedFrom:  published[keys.PublishCopiedFrom],
 		Provisioned: req.GetVolumeContext()[keyProvisioner] != "",
 	}
 	if isLocal(string(handle)) {
-		if source.ID = cleanID[volume.ID](published[volume.PublishVolumeID]); source.ID == "" {
-			return host.StageRequest{}, missing("publish_context." + volume.PublishVolumeID + " of a node-local volume")
+		if source.ID = keys.CleanID[volume.ID](published[keys.PublishVolumeID]); source.ID == "" {
+			return host.StageRequest{}, missing("publish_context." + keys.PublishVolumeID + " of a node-local volume")
 		}
 	}
 	a, err := parseAccessTo(string(handle), req.GetVolumeCapability())
@@ -80,7 +81,9 @@ func parseExpand(handle volume.ID, req *csi.NodeExpandVolumeRequest) (host.Expan
 	case limit > 0 && required > limit:
 		return host.ExpandRequest{}, volume.OutOfRange.Errorf("capacity_range.required_bytes is above its limit_bytes")
 	}
-	return host.ExpandRequest{Handle: handle, Path: req.GetVolumePath(), Bytes: required, Block: req.GetVolumeCapability().GetBlock() != nil}, nil
+	return host.ExpandRequest{
+		Handle: handle, Path: req.GetVolumePath(), StagingPath: req.GetStagingTargetPath(), Bytes: required, Block: req.GetVolumeCapability().GetBlock() != nil,
+	}, nil
 }
 
 // checkMountPath checks a path that a call would mount on or remove.

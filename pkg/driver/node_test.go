@@ -46,7 +46,7 @@ func newNodeWorld(t *testing.T) *nodeWorld {
 	h, err := host.New(host.Config{StateDir: w.dir + "/state", DevDir: w.dir + "/dev", DeviceWait: time.Millisecond})
 	w.must(err)
 	w.Node = NewNode(NodeConfig{
-		Host: h, Notifier: w, Metrics: w.metrics, WatchInterval: 5 * time.Millisecond,
+		Host: h, Notifier: w, Metrics: w.metrics,
 		Expanded: func(id volume.ID, bytes int64) { w.expanded[id] = bytes },
 	})
 	return w
@@ -254,7 +254,7 @@ func TestNodeReportsADeadMountUnderAPodOnce(t *testing.T) {
 	w.must(errors.Join(w.stage(r), w.publish(r)))
 	ctx, stop := context.WithCancel(t.Context())
 	stopped := make(chan error)
-	go func() { stopped <- w.WatchMounts(ctx) }()
+	go func() { stopped <- w.WatchMounts(ctx, 5*time.Millisecond) }()
 
 	w.must(errors.Join(os.Truncate(w.dir+"/image", 0), unix.IoctlSetInt(int(disk.Fd()), unix.LOOP_SET_CAPACITY, 0)))
 	w.wantNotice(volume.DeadMount, "The pod must restart")

@@ -22,8 +22,8 @@ func newDeadMountGauge(metrics prometheus.Registerer) *prometheus.GaugeVec {
 }
 
 // WatchMounts reports the dead mounts that pods still use, until the context ends.
-func (n *Node) WatchMounts(ctx context.Context) error {
-	ticker := time.NewTicker(n.config.WatchInterval)
+func (n *Node) WatchMounts(ctx context.Context, every time.Duration) error {
+	ticker := time.NewTicker(every)
 	defer ticker.Stop()
 	var told map[volume.ID]time.Time
 	for {

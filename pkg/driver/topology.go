@@ -8,6 +8,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -24,22 +25,22 @@ func parsePlacements(requirement *csi.TopologyRequirement) ([]volume.Placement, 
 		}
 	}
 	if len(placements) == 0 && len(requirement.GetRequisite()) > 0 {
-		return nil, volume.Invalid.Errorf("accessibility_requirements name no zone: use the key %s or %s", volume.TopologyZone, volume.TopologyZoneID)
+		return nil, volume.Invalid.Errorf("accessibility_requirements name no zone: use the key %s or %s", keys.TopologyZone, keys.TopologyZoneID)
 	}
 	return placements, nil
 }
 
 func parsePlacement(segments map[string]string) (volume.Placement, error) {
 	get := func(key string) string { return strings.ToLower(strings.TrimSpace(segments[key])) }
-	p := volume.Placement{Zone: cmp.Or(get(volume.TopologyZone), get(volume.TopologyLegacyZone)), ZoneID: get(volume.TopologyZoneID)}
-	if legacy := get(volume.TopologyLegacyZone); legacy != "" && legacy != p.Zone {
+	p := volume.Placement{Zone: cmp.Or(get(keys.TopologyZone), get(keys.TopologyLegacyZone)), ZoneID: get(keys.TopologyZoneID)}
+	if legacy := get(keys.TopologyLegacyZone); legacy != "" && legacy != p.Zone {
 		return p, volume.Invalid.Errorf("accessibility_requirements name both %q and %q as one topology's zone", p.Zone, legacy)
 	}
-	if outpost := get(volume.TopologyOutpostID); outpost != "" {
-		partition, region, account := get(volume.TopologyPartition), get(volume.TopologyRegion), get(volume.TopologyAccountID)
+	if outpost := get(keys.TopologyOutpostID); outpost != "" {
+		partition, region, account := get(keys.TopologyPartition), get(keys.TopologyRegion), get(keys.TopologyAccountID)
 		if partition == "" || region == "" || account == "" {
 			return p, volume.Invalid.Errorf("accessibility_requirements name an Outpost without %s, %s and %s",
-				volume.TopologyPartition, volume.TopologyRegion, volume.TopologyAccountID)
+				keys.TopologyPartition, keys.TopologyRegion, keys.TopologyAccountID)
 		}
 		p.OutpostARN = fmt.Sprintf("arn:%s:outposts:%s:%s:outpost/%s", partition, region, account, outpost)
 	}
@@ -47,10 +48,10 @@ func parsePlacement(segments map[string]string) (volume.Placement, error) {
 }
 
 func toTopology(p volume.Placement) *csi.Topology {
-	segments := map[string]string{volume.TopologyZone: p.Zone}
+	segments := map[string]string{keys.TopologyZone: p.Zone}
 	if arn := strings.Split(p.OutpostARN, ":"); len(arn) == 6 {
-		segments[volume.TopologyPartition], segments[volume.TopologyRegion], segments[volume.TopologyAccountID] = arn[1], arn[3], arn[4]
-		segments[volume.TopologyOutpostID] = strings.TrimPrefix(arn[5], "outpost/")
+		segments[keys.TopologyPartition], segments[keys.TopologyRegion], segments[keys.TopologyAccountID] = arn[1], arn[3], arn[4]
+		segments[keys.TopologyOutpostID] = strings.TrimPrefix(arn[5], "outpost/")
 	}
 	return &csi.Topology{Segments: segments}
 }

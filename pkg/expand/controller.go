@@ -18,7 +18,7 @@ import (
 	"github.com/cleat/cleat/internal/inventory"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/queue"
-	"github.com/cleat/cleat/pkg/expand/settle"
+	"github.com/cleat/cleat/internal/settle"
 	"github.com/cleat/cleat/pkg/volume"
 )
 

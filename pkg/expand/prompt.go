@@ -7,7 +7,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -87,8 +86,5 @@ func (t *term) annotate(ctx context.Context, pod *inventory.Pod) error {
 	_, err := kube.PatchAnyVersion(ctx, t.Inventory.API.CoreV1().Pods(pod.Namespace), &corev1.Pod{ObjectMeta: pod.ObjectMeta()}, func(p *corev1.Pod) {
 		metav1.SetMetaDataAnnotation(&p.ObjectMeta, promptAnnotation, time.Now().UTC().Format(time.RFC3339Nano))
 	})
-	if apierrors.IsNotFound(err) {
-		return nil
-	}
-	return err
+	return kube.IgnoreNotFound(err)
 }

@@ -12,8 +12,10 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/cleat/cleat/internal/inventory"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
-	"github.com/cleat/cleat/pkg/expand/settle"
+	"github.com/cleat/cleat/internal/settle"
+	"github.com/cleat/cleat/internal/sleep"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -42,10 +44,8 @@ func (c *Controller) Wish(ctx context.Context, id volume.ID) (volume.Wish, error
 			parameters, err := c.parameters(ctx, claim, class.value)
 			return volume.Wish{SizeBytes: size.value, Parameters: parameters}, err
 		}
-		select {
-		case <-ctx.Done():
-			return volume.Wish{}, ctx.Err()
-		case <-time.After(catchUpPoll):
+		if err := sleep.For(ctx, catchUpPoll); err != nil {
+			return volume.Wish{}, err
 		}
 	}
 }
@@ -132,9 +132,9 @@ func (c *Controller) parameters(ctx context.Context, claim *corev1.PersistentVol
 		return nil, nil
 	}
 	parameters := map[string]string{
-		"csi.storage.k8s.io/pvc/name":      claim.Name,
-		"csi.storage.k8s.io/pvc/namespace": claim.Namespace,
-		"csi.storage.k8s.io/pv/name":       claim.Spec.VolumeName,
+		keys.ParameterClaimName:      claim.Name,
+		keys.ParameterClaimNamespace: claim.Namespace,
+		keys.ParameterPVName:         claim.Spec.VolumeName,
 	}
 	maps.Copy(parameters, class.Parameters)
 	return parameters, nil

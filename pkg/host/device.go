@@ -24,7 +24,7 @@ const (
 var errUnreadable = errors.New("cannot read")
 
 // device is an open block device. While it is open the kernel gives its name and number to no other disk.
-// Reads bypass the page cache, which may remember a disk that no longer answers.
+// Its method read bypasses the page cache, which may remember a disk that no longer answers.
 type device struct {
 	node
 	file *os.File

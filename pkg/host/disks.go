@@ -108,10 +108,10 @@ func (d disks) named(n devnum) (node, error) {
 	return node{}, fmt.Errorf("device %s has no node in %s", n, d.dev)
 }
 
-// idOfSerial undoes what EBS does to fit a volume id into an NVMe serial. Any other serial gives an invalid id.
+// idOfSerial gives any other disk an id that no volume has.
 func idOfSerial(serial string) volume.ID {
-	if digits, ok := strings.CutPrefix(serial, "vol"); ok {
-		return volume.ID("vol-" + strings.TrimPrefix(digits, "-"))
+	if id, ok := volume.IDOfSerial(serial); ok {
+		return id
 	}
 	return volume.ID("serial " + strconv.Quote(serial))
 }

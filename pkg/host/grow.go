@@ -17,6 +17,8 @@ type ExpandRequest struct {
 	Handle volume.ID
 	// Path is where the volume is staged or published.
 	Path string
+	// StagingPath may be empty. On Xen, only its record names the disk of a block volume that no pod has.
+	StagingPath string
 	// Bytes is the size that the disk must have. Zero takes the size that it has.
 	Bytes int64
 	// Block is set for a volume that is known to have no filesystem to grow. Its path need not be mounted.
@@ -33,7 +35,7 @@ func (h *Host) Expand(ctx context.Context, r ExpandRequest) (size int64, err err
 				return deadMount(r.Handle, fault)
 			}
 			b = h.disks.behind(m)
-		} else if disk, findErr := h.disks.locate(Source{ID: r.Handle}); r.Block && findErr == nil {
+		} else if disk, findErr := h.stagedDisk(r); r.Block && findErr == nil {
 			// kubelet may give the path of a pod that has gone.
 			b = backing{number: disk.number, block: true}
 		} else {
@@ -53,6 +55,16 @@ func (h *Host) Expand(ctx context.Context, r ExpandRequest) (size int64, err err
 		return h.checkPartition(r, b.number)
 	})
 	return size, err
+}
+
+func (h *Host) stagedDisk(r ExpandRequest) (node, error) {
+	path, _ := realPath(r.StagingPath) // without it, the handle alone must do
+	source := h.sourceAt(r.Handle, path)
+	disk, err := h.disks.locate(source)
+	if err != nil {
+		return disk, err
+	}
+	return disk, h.checkNotAnothers(disk, source.ID)
 }
 
 func deadMount(id volume.ID, fault string) error {
@@ -86,7 +98,7 @@ func (h *Host) checkPartition(r ExpandRequest, n devnum) error {
 	index := attribute(dir, "partition")
 	if end := sectors(dir, "start") + h.disks.size(n); index != "" && end+slack < r.Bytes {
 		return volume.Blocked.Because(volume.GrowthImpossible, "partition %s of %s ends at byte %d of the %d asked for. "+
-			"Enlarge it with `growpart DEVICE %s`, and the filesystem will follow", index, r.Handle, end, r.Bytes, index)
+			"Enlarge it with `growpart DEVICE %s`, then delete the pod: kubelet does not try again before the next mount", index, r.Handle, end, r.Bytes, index)
 	}
 	return nil
 }
@@ -106,7 +118,7 @@ func (h *Host) growMount(id volume.ID, table mountTable, m mountPoint, n devnum)
 	}
 	err = growFilesystem(d, m)
 	if errors.Is(err, errCannotGrow) {
-		return volume.Blocked.Because(volume.GrowthImpossible, "%s: %w. The data is intact at the old size (see docs/refusals.md)", id, err)
+		return volume.Blocked.Because(volume.GrowthImpossible, "%s: %w. The data is intact at the old size, and kubelet tries again at the next mount (see docs/refusals.md)", id, err)
 	}
 	return err
 }

@@ -63,6 +63,17 @@ func TestExpandOfABlockVolumeNeedsNoPath(t *testing.T) {
 	m.wantError(err, volume.Unavailable, volume.DeviceNotReady)
 }
 
+func TestExpandOfABlockVolumeOnXenGoesByItsStaging(t *testing.T) {
+	m := newMachine(t).withSysfs()
+	m.write(m.path("sys/hypervisor/type"), "xen\n")
+	d := m.newDisk("", gib)
+	d.list("xvdf")
+	m.must(os.Remove(d.link()))
+	m.must(d.stage(devicePath(d.path)))
+	_, err := m.Expand(t.Context(), ExpandRequest{Handle: d.id, Path: d.target("gone"), StagingPath: d.staging(), Block: true})
+	m.must(err)
+}
+
 func TestExpandAsksTheControllerToRescan(t *testing.T) {
 	for _, file := range []string{"device/rescan_controller", "device/nvme3/rescan_controller"} {
 		m := newMachine(t).withSysfs()

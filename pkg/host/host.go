@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/cleat/cleat/internal/keyed"
+	"github.com/cleat/cleat/internal/sleep"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -146,10 +147,8 @@ func poll(ctx context.Context, limit time.Duration, try func() error) error {
 		if errors.Is(err, errUnreadable) {
 			interval = failedReadInterval
 		}
-		select {
-		case <-ctx.Done():
+		if sleep.For(ctx, interval) != nil {
 			return err
-		case <-time.After(interval):
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -60,7 +61,7 @@ func kubeletNote(path string) (handle volume.ID, published, ok bool) {
 	if !load(filepath.Join(dir, "vol_data.json"), &note) || note.Driver != volume.DriverName {
 		return "", false, false
 	}
-	return volume.ID(strings.ToLower(strings.TrimSpace(note.Handle))), name != "globalmount", true
+	return keys.CleanID[volume.ID](note.Handle), name != "globalmount", true
 }
 
 // checkNotAnothers guards a disk that was found by its Xen name alone. The name passes

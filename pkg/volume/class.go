@@ -4,26 +4,20 @@ import (
 	"cmp"
 	"context"
 	"maps"
-)
 
-// Keys that the sidecars add to the parameters.
-const (
-	sidecarPrefix     = "csi.storage.k8s.io/"
-	keyClaimName      = sidecarPrefix + "pvc/name"
-	keyClaimNamespace = sidecarPrefix + "pvc/namespace"
-	keyPVName         = sidecarPrefix + "pv/name"
+	"github.com/cleat/cleat/internal/keys"
 )
 
 // performance is what both a StorageClass and a VolumeAttributesClass can set.
 type performance struct {
 	Type       Type
-	IOPS       int32
-	IOPSPerGiB int32
-	Throughput int32
+	iops       int32
+	iopsPerGiB int32
+	throughput int32
 }
 
 func (p performance) check() error {
-	if p.IOPS != 0 && p.IOPSPerGiB != 0 {
+	if p.iops != 0 && p.iopsPerGiB != 0 {
 		return Invalid.Errorf("iops and iopsPerGB contradict each other: remove one")
 	}
 	return nil
@@ -31,32 +25,31 @@ func (p performance) check() error {
 
 // overlay returns p with all that top sets.
 func (p performance) overlay(top performance) performance {
-	p.Type, p.Throughput = cmp.Or(top.Type, p.Type), cmp.Or(top.Throughput, p.Throughput)
-	if top.IOPS != 0 || top.IOPSPerGiB != 0 {
-		p.IOPS, p.IOPSPerGiB = top.IOPS, top.IOPSPerGiB
+	p.Type, p.throughput = cmp.Or(top.Type, p.Type), cmp.Or(top.throughput, p.throughput)
+	if top.iops != 0 || top.iopsPerGiB != 0 {
+		p.iops, p.iopsPerGiB = top.iops, top.iopsPerGiB
 	}
 	return p
 }
 
 func (p performance) wantedIOPS(sizeGiB int32) int64 {
-	return cmp.Or(int64(p.IOPS), int64(p.IOPSPerGiB)*int64(sizeGiB))
+	return cmp.Or(int64(p.iops), int64(p.iopsPerGiB)*int64(sizeGiB))
 }
 
 // owner names the Kubernetes objects that a volume is for. Tag templates see its fields.
 type owner struct{ PVCName, PVCNamespace, PVName string }
 
 func (o *owner) fields() []field {
-	return []field{{keyClaimName, text(&o.PVCName)}, {keyClaimNamespace, text(&o.PVCNamespace)}, {keyPVName, text(&o.PVName)}}
+	return []field{{keys.ParameterClaimName, text(&o.PVCName)}, {keys.ParameterClaimNamespace, text(&o.PVCNamespace)}, {keys.ParameterPVName, text(&o.PVName)}}
 }
 
-// Claim returns the claim that the sidecar named, if it named one.
-func (o owner) Claim() Claim { return Claim{Namespace: o.PVCNamespace, Name: o.PVCName} }
+func (o owner) claim() Claim { return Claim{Namespace: o.PVCNamespace, Name: o.PVCName} }
 
 // Class is what a StorageClass, and a VolumeAttributesClass on top of it, ask of a new volume.
 type Class struct {
 	Attributes Attributes
 
-	owner
+	owner owner
 	performance
 	raiseIOPS          bool
 	keepIOPSRatio      bool
@@ -65,6 +58,9 @@ type Class struct {
 	initializationRate int32
 	tags               tagTemplates
 }
+
+// Claim returns the claim that the sidecar named, if it named one.
+func (c Class) Claim() Claim { return c.owner.claim() }
 
 func (c *Class) fields() []field {
 	encrypted := func(value string) error {
@@ -76,15 +72,15 @@ func (c *Class) fields() []field {
 	}
 	return append(append(c.Attributes.fields(), c.owner.fields()...),
 		field{"type", volumeType(&c.Type)},
-		field{"iops", number(&c.IOPS)},
-		field{"iopsPerGB", number(&c.IOPSPerGiB)},
+		field{"iops", number(&c.iops)},
+		field{"iopsPerGB", number(&c.iopsPerGiB)},
 		field{"allowAutoIOPSPerGBIncrease", boolean(&c.raiseIOPS)},
 		field{"allowAutoIOPSIncreaseOnModify", boolean(&c.keepIOPSRatio)},
-		field{"throughput", number(&c.Throughput)},
+		field{"throughput", number(&c.throughput)},
 		field{"volumeInitializationRate", number(&c.initializationRate)},
 		field{"encrypted", encrypted},
 		field{"kmsKeyId", text(&c.kmsKey)},
-		field{sidecarPrefix + "fstype", ignored},
+		field{keys.ParameterFilesystem, ignored},
 		field{"fstype", ignored},
 		field{"blockExpress", ignored},
 	)
@@ -108,7 +104,7 @@ func ParseClass(parameters, mutable map[string]string) (Class, error) {
 	if err != nil {
 		return Class{}, err
 	}
-	if m.IOPSPerGiB != 0 || m.keepIOPSRatio != nil || len(m.deleteTags) > 0 {
+	if m.iopsPerGiB != 0 || m.keepIOPSRatio != nil || len(m.deleteTags) > 0 {
 		return Class{}, Invalid.Errorf("iopsPerGB, allowAutoIOPSIncreaseOnModify and tagDeletion in a VolumeAttributesClass only change an existing volume: " +
 			"name that class once the claim is bound")
 	}
@@ -138,11 +134,11 @@ func (c Class) settings(ctx context.Context, sizeGiB int32, p Placement) (Settin
 		}
 	}
 	switch {
-	case c.Throughput == 0:
+	case c.throughput == 0:
 	case l.maxThroughput == 0:
 		Tell(ctx, ValueCapped, "throughput is ignored: a %s volume has no such setting", s.Type)
 	default:
-		s.Throughput = c.Throughput
+		s.Throughput = c.throughput
 		return s, l.checkThroughput(s)
 	}
 	return s, nil

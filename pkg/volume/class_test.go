@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+
+	"github.com/cleat/cleat/internal/keys"
 )
 
 type params = map[string]string
@@ -105,7 +107,7 @@ func TestVolumeTags(t *testing.T) {
 		t.Fatal(err)
 	}
 	spec, err := specOf(t.Context(), 10, params{
-		keyClaimName: "data-pg-0", keyClaimNamespace: "db", keyPVName: "pvc-1",
+		keys.ParameterClaimName: "data-pg-0", keys.ParameterClaimNamespace: "db", keys.ParameterPVName: "pvc-1",
 		"iopsPerGB": "400", "allowAutoIOPSIncreaseOnModify": "true",
 		"tagSpecification_1": "shared=class",
 		"TAGSPECIFICATION_2": `app={{ .PVCName | field "-" 1 | toUpper }}={{ .PVCName | substring 0 4 }}`,

@@ -8,7 +8,7 @@ import (
 // Kind says what a caller should make of an error. pkg/driver turns it into a gRPC code.
 type Kind uint8
 
-// The kinds. All but Unavailable and Internal are final: nothing was changed, and nothing is on its way.
+// The kinds.
 const (
 	Internal    Kind = iota // a bug in Cleat
 	Invalid                 // the request is malformed or contradicts itself
@@ -21,6 +21,9 @@ const (
 	BadToken                // a paging token that is not, or no longer, valid
 	Unavailable             // try again; the outcome may be unknown
 )
+
+// Final reports whether the outcome is known: nothing is on its way, and nothing was changed that the error does not name.
+func (k Kind) Final() bool { return k != Unavailable && k != Internal }
 
 // Reason names a cause. It starts the error's text and is the reason of the Event that reports it.
 type Reason string
@@ -44,6 +47,9 @@ const (
 	ValueCapped         Reason = "ValueCapped"
 	InvalidTag          Reason = "InvalidTag"
 	DuplicateSnapshot   Reason = "DuplicateSnapshot"
+	NodeNotRegistered   Reason = "NodeNotRegistered"
+	AttachmentLost      Reason = "AttachmentLost"
+	AnotherController   Reason = "AnotherController"
 )
 
 // Causes that the node plugin meets.

@@ -7,7 +7,7 @@ import (
 )
 
 func TestReferenceListsEveryParameter(t *testing.T) {
-	keys := func(fields []field, prefixes ...string) reference.Names {
+	keysOf := func(fields []field, prefixes ...string) reference.Names {
 		const row = "value | meaning"
 		names := reference.Names{}
 		for _, f := range fields {
@@ -18,7 +18,7 @@ func TestReferenceListsEveryParameter(t *testing.T) {
 		}
 		return names
 	}
-	reference.Check(t, keys(new(Class).fields(), keyTagSpecification), "StorageClass")
-	reference.Check(t, keys(new(Mutation).fields(), keyTagSpecification, keyTagDeletion), "VolumeAttributesClass")
-	reference.Check(t, keys(new(SnapshotSpec).fields(new(snapshotOwner)), keyTagSpecification), "VolumeSnapshotClass")
+	reference.Check(t, keysOf(new(Class).fields(), keyTagSpecification), "StorageClass")
+	reference.Check(t, keysOf(new(Mutation).fields(), keyTagSpecification, keyTagDeletion), "VolumeAttributesClass")
+	reference.Check(t, keysOf(new(SnapshotSpec).fields(new(snapshotOwner)), keyTagSpecification), "VolumeSnapshotClass")
 }

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/cleat/cleat/internal/keys"
 )
 
 // SnapshotState is where a snapshot is in its life.
@@ -34,7 +36,7 @@ func (s Snapshot) Err() error {
 	if s.State != SnapshotFailed {
 		return nil
 	}
-	return Blocked.Errorf("snapshot %s of %s failed in EC2 (%s): delete it and take another", s.ID, s.Volume, s.Message)
+	return Blocked.Errorf("snapshot %s of %s failed in EC2 (%s): delete its VolumeSnapshot and make another", s.ID, s.Volume, s.Message)
 }
 
 // SnapshotSpec is a request for a snapshot, in EC2's terms.
@@ -45,6 +47,8 @@ type SnapshotSpec struct {
 	FastRestoreZones []string
 	Lock             Lock
 	Tags             map[string]string
+	// Recorded is the snapshot that the caller has from an earlier reply, if that is known. No other will do then.
+	Recorded SnapshotID
 }
 
 // Lock protects a snapshot from deletion. The zero value is no lock.
@@ -60,9 +64,9 @@ type snapshotOwner struct{ VolumeSnapshotName, VolumeSnapshotNamespace, VolumeSn
 
 func (s *SnapshotSpec) fields(o *snapshotOwner) []field {
 	return []field{
-		{sidecarPrefix + "volumesnapshot/name", text(&o.VolumeSnapshotName)},
-		{sidecarPrefix + "volumesnapshot/namespace", text(&o.VolumeSnapshotNamespace)},
-		{sidecarPrefix + "volumesnapshotcontent/name", text(&o.VolumeSnapshotContentName)},
+		{keys.ParameterSnapshotName, text(&o.VolumeSnapshotName)},
+		{keys.ParameterSnapshotNamespace, text(&o.VolumeSnapshotNamespace)},
+		{keys.ParameterSnapshotContent, text(&o.VolumeSnapshotContentName)},
 		{"fastSnapshotRestoreAvailabilityZones", func(value string) error {
 			zones := strings.Fields(strings.ReplaceAll(clean(value), ",", " "))
 			s.FastRestoreZones = slices.Compact(slices.Sorted(slices.Values(zones)))
@@ -116,7 +120,7 @@ func ParseSnapshot(ctx context.Context, name string, source ID, parameters map[s
 	if err != nil {
 		return s, err
 	}
-	s.Tags = tagging.common(TagSnapshotName, name)
+	s.Tags = tagging.common(keys.TagSnapshotName, name)
 	maps.Copy(s.Tags, extra)
 	maps.Copy(s.Tags, users)
 	return s, checkCount(s.Tags)

@@ -8,20 +8,13 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
-)
 
-// Tags by which volumes and snapshots are found, and IAM policies are scoped.
-const (
-	TagVolumeName   = "CSIVolumeName"
-	TagSnapshotName = "CSIVolumeSnapshotName"
-	TagManaged      = DriverName + "/cluster"
-	TagClusterName  = DriverName + "/cluster-name"
+	"github.com/cleat/cleat/internal/keys"
 )
 
 const (
 	tagIOPSPerGiB    = DriverName + "/IOPSPerGb"
 	tagKeepIOPSRatio = DriverName + "/AllowAutoIOPSIncreaseOnModify"
-	tagCreatedFor    = "kubernetes.io/created-for/"
 
 	keyTagSpecification = "tagSpecification"
 
@@ -42,7 +35,7 @@ func CheckTag(key, value string) error {
 		return Invalid.Because(InvalidTag, "the value of tag %q is too long: the limit is %d characters", key, maxTagValue)
 	case !printable(key) || !printable(value):
 		return Invalid.Because(InvalidTag, "tag %q holds a control character or broken text: remove it", key)
-	case clean(key) == clean(TagVolumeName) || clean(key) == clean(TagSnapshotName),
+	case clean(key) == clean(keys.TagVolumeName) || clean(key) == clean(keys.TagSnapshotName),
 		hasPrefix(key, "kubernetes.io") || hasPrefix(key, DriverName+"/") || hasPrefix(key, "aws:"):
 		return Invalid.Because(InvalidTag, "tag key %q is reserved: use another", key)
 	}
@@ -110,10 +103,10 @@ func (t Tagging) ExtraFor(ctx context.Context, claim Claim, pv string) map[strin
 }
 
 func (t Tagging) common(nameTag, name string) map[string]string {
-	tags := map[string]string{nameTag: name, TagManaged: "true"}
+	tags := map[string]string{nameTag: name, keys.TagManaged: "true"}
 	if t.ClusterID != "" {
-		tags["kubernetes.io/cluster/"+t.ClusterID] = "owned"
-		tags[TagClusterName] = t.ClusterID
+		tags[keys.TagClusterPrefix+t.ClusterID] = "owned"
+		tags[keys.TagClusterName] = t.ClusterID
 		display := []rune(t.ClusterID + "-dynamic-" + name)
 		tags["Name"] = string(display[:min(len(display), maxTagValue)])
 	}
@@ -121,19 +114,19 @@ func (t Tagging) common(nameTag, name string) map[string]string {
 }
 
 func (t Tagging) forVolume(ctx context.Context, name string, c Class) (map[string]string, error) {
-	tags := t.common(TagVolumeName, name)
+	tags := t.common(keys.TagVolumeName, name)
 	for key, value := range map[string]string{
-		"KubernetesCluster":             t.ClusterID,
-		tagCreatedFor + "pvc/name":      c.PVCName,
-		tagCreatedFor + "pvc/namespace": c.PVCNamespace,
-		tagCreatedFor + "pv/name":       c.PVName,
+		keys.TagLegacyCluster:  t.ClusterID,
+		keys.TagClaimName:      c.owner.PVCName,
+		keys.TagClaimNamespace: c.owner.PVCNamespace,
+		keys.TagPVName:         c.owner.PVName,
 	} {
 		if value != "" {
 			tags[key] = value
 		}
 	}
-	if c.IOPSPerGiB != 0 {
-		tags[tagIOPSPerGiB] = strconv.Itoa(int(c.IOPSPerGiB))
+	if c.iopsPerGiB != 0 {
+		tags[tagIOPSPerGiB] = strconv.Itoa(int(c.iopsPerGiB))
 	}
 	if c.keepIOPSRatio {
 		tags[tagKeepIOPSRatio] = "true"

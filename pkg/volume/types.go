@@ -19,6 +19,8 @@ const (
 	gp3 Type = "gp3"
 	io1 Type = "io1"
 	io2 Type = "io2"
+	st1 Type = "st1"
+	sc1 Type = "sc1"
 
 	gp3Baseline = 125 // MiB/s
 )
@@ -28,8 +30,8 @@ var typeLimits = map[Type]limits{
 	gp2:        {minGiB: 1, maxGiB: 16384},
 	io1:        {minGiB: 4, maxGiB: 16384, minIOPS: 100, maxIOPS: 64000, iopsPerGiB: 50},
 	io2:        {minGiB: 4, maxGiB: 65536, minIOPS: 100, maxIOPS: 256000, iopsPerGiB: 1000},
-	"st1":      {minGiB: 125, maxGiB: 16384},
-	"sc1":      {minGiB: 125, maxGiB: 16384},
+	st1:        {minGiB: 125, maxGiB: 16384},
+	sc1:        {minGiB: 125, maxGiB: 16384},
 	"standard": {minGiB: 1, maxGiB: 1024},
 }
 
@@ -86,34 +88,29 @@ func (l limits) checkThroughput(s Settings) error {
 	return nil
 }
 
-// Capacity is a range of sizes in bytes. Zero leaves an end open.
-type Capacity struct{ Required, Limit int64 }
-
-// GiB returns the smallest whole number of GiB in the range; or, if no size is required, the nearest to fallback.
-func (c Capacity) GiB(fallback int32) (int32, error) {
-	const largest = 1 << 20
-	switch {
-	case c.Required < 0 || c.Limit < 0:
-		return 0, Invalid.Errorf("capacity_range must not be negative")
-	case c.Limit != 0 && c.Required > c.Limit:
-		return 0, Invalid.Errorf("capacity_range.required_bytes %d is more than limit_bytes %d", c.Required, c.Limit)
-	case c.Required > largest*GiB:
-		return 0, OutOfRange.Errorf("capacity_range.required_bytes %d is more than any EBS volume holds", c.Required)
-	}
-	size := (c.Required + GiB - 1) / GiB
-	if c.Required == 0 {
-		size = int64(fallback)
-		if c.Limit != 0 {
-			size = max(1, min(size, c.Limit/GiB))
-		}
-	}
-	if !c.holds(int32(size)) {
-		return 0, OutOfRange.Errorf("capacity_range holds no whole number of GiB, in which EBS sizes volumes: raise limit_bytes to %d", size*GiB)
-	}
-	return int32(size), nil
+// carriedIOPS and carriedThroughput keep a volume as fast as it was when its type changes, as far as the
+// new type allows. EC2's own choice may be the baseline, and a correction would cost another modification.
+func (l limits) carriedIOPS(old Settings, sizeGiB int32) int32 {
+	return max(l.minIOPS, min(old.IOPS, l.maxIOPS, l.iopsPerGiB*sizeGiB))
 }
 
-func (c Capacity) holds(sizeGiB int32) bool {
-	size := int64(sizeGiB) * GiB
-	return size >= c.Required && (c.Limit == 0 || size <= c.Limit)
+func (l limits) carriedThroughput(old Settings, iops int32) int32 {
+	return min(max(gp3Baseline, min(reach(old), iops/4)), l.maxThroughput)
+}
+
+// reach is the MiB/s that a volume can sustain whose type has no such setting. It is 0 where that is about gp3's baseline or less.
+func reach(s Settings) int32 {
+	switch {
+	case s.Type == gp2 && s.SizeGiB > 170:
+		return 250
+	case s.Type == io1:
+		return max(min(s.IOPS/4, 500), s.IOPS/64)
+	case s.Type == io2:
+		return s.IOPS / 4
+	case s.Type == st1:
+		return min(40*s.SizeGiB/1024, 500)
+	case s.Type == sc1:
+		return 12 * s.SizeGiB / 1024
+	}
+	return 0
 }

@@ -4,35 +4,17 @@ package volume
 
 import (
 	"regexp"
+	"strings"
 	"time"
+
+	"github.com/cleat/cleat/internal/keys"
 )
 
 // DriverName is the name that Cleat shares with aws-ebs-csi-driver.
-const DriverName = "ebs.csi.aws.com"
+const DriverName = keys.DriverName
 
 // GiB is the unit in which EBS sizes volumes.
 const GiB int64 = 1 << 30
-
-// Keys of the topology that nodes report and volumes are placed by.
-const (
-	TopologyZone       = "topology.kubernetes.io/zone"
-	TopologyLegacyZone = "topology." + DriverName + "/zone"
-	TopologyZoneID     = "topology.k8s.aws/zone-id"
-	TopologyOS         = "kubernetes.io/os"
-	TopologyPartition  = "topology." + DriverName + "/partition"
-	TopologyRegion     = "topology." + DriverName + "/region"
-	TopologyAccountID  = "topology." + DriverName + "/account-id"
-	TopologyOutpostID  = "topology." + DriverName + "/outpost-id"
-)
-
-// Keys of the publish context, which the controller hands to the node.
-const (
-	PublishDevicePath = "devicePath"
-	// PublishVolumeID is the EBS volume behind a node-local handle.
-	PublishVolumeID = "volumeID"
-	// PublishCopiedFrom is the snapshot or volume that the content came from. It is absent for a volume made empty.
-	PublishCopiedFrom = "copiedFrom"
-)
 
 // LocalPrefix starts the handle of a volume that is attached when its node is launched: local-ebs://dev/xvdbz.
 const LocalPrefix = "local-ebs://"
@@ -60,6 +42,13 @@ func (id InstanceID) Valid() bool { return instanceID.MatchString(string(id)) }
 
 // Valid reports whether EC2 could have issued the id.
 func (id SnapshotID) Valid() bool { return snapshotID.MatchString(string(id)) }
+
+// IDOfSerial undoes what EBS does to fit a volume id into an NVMe serial. It returns false for any other disk's.
+func IDOfSerial(serial string) (ID, bool) {
+	digits, ok := strings.CutPrefix(serial, "vol")
+	id := ID("vol-" + strings.TrimPrefix(digits, "-"))
+	return id, ok && id.Valid()
+}
 
 // State is where a volume is in its life.
 type State string
@@ -160,7 +149,6 @@ type Instance struct {
 	ID    InstanceID
 	State InstanceState
 	Type  string
-	Zone  string
 	// MayHibernate is set if the instance was launched able to hibernate, so that a stop may keep its memory.
 	MayHibernate bool
 	// Devices maps each device name in use to its volume.

@@ -1,6 +1,7 @@
 package binaries
 
 import (
+	"bytes"
 	"encoding/json"
 	"net/http"
 	"os"
@@ -163,6 +164,18 @@ func TestWhatTheProgramsLink(t *testing.T) {
 			if strings.Contains("\n"+string(out), "\n"+prefix) {
 				t.Errorf("%s links %s", program, prefix)
 			}
+		}
+	}
+}
+
+// The linker keeps all of them as soon as a type that holds the SDK's client goes into an interface.
+func TestControllerLinksOnlyTheEC2OperationsInUse(t *testing.T) {
+	rig.Need(t)
+	program, err := os.ReadFile(rig.Binary("controller"))
+	ok(t, err)
+	for operation, want := range map[string]bool{"AttachVolume": true, "RunInstances": false} {
+		if got := bytes.Contains(program, []byte("ec2.(*Client)."+operation)); got != want {
+			t.Errorf("%s is linked: %v, want %v", operation, got, want)
 		}
 	}
 }

@@ -251,3 +251,15 @@ func TestBadValuesAreNamed(t *testing.T) {
 		}
 	}
 }
+
+func TestValuesCannotTakeAwayWhatTheControllerNeeds(t *testing.T) {
+	for mode, tolerates := range map[string]bool{"act": true, "report": true, `"off"`: false} {
+		objects := render(t, "cleat", "controller: {tolerations: [], extraCreateMetadata: false, failover: "+mode+"}", "--set=sidecars.snapshotter.forceEnable=true")
+		pod := decode[appsv1.Deployment](t, objects, "Deployment/ebs-csi-controller").Spec.Template.Spec
+		wantEqual(t, "the toleration of failover's taint in the mode "+mode, slices.ContainsFunc(pod.Tolerations, func(toleration corev1.Toleration) bool {
+			return toleration.Key == corev1.TaintNodeOutOfService && toleration.Effect == corev1.TaintEffectNoSchedule
+		}), tolerates)
+		snapshotter := slices.IndexFunc(pod.Containers, func(c corev1.Container) bool { return c.Name == "csi-snapshotter" })
+		wantArgs(t, pod.Containers[snapshotter], "--extra-create-metadata=true")
+	}
+}

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"regexp"
 	"strings"
@@ -47,15 +48,22 @@ func TestExamples(t *testing.T) {
 		}
 	})
 
-	c.Run("repair pod", func(t *testing.T, c *cluster.Cluster) {
-		t.Parallel()
-		repairFromAPod(t, c)
-	})
+	// 1 and 2 are how e2fsck and btrfs say that they repaired something.
+	for filesystem, repair := range map[string]string{"ext4": "%s -y || test $? = 1", "xfs": "%s", "btrfs": "echo y | %s || test $? = 2"} {
+		c.Run("repair "+filesystem, func(t *testing.T, c *cluster.Cluster) {
+			t.Parallel()
+			repairFromAPod(t, c, filesystem, repair)
+		})
+	}
 }
 
 // repairFromAPod follows the steps of docs/refusals.md.
-func repairFromAPod(t *testing.T, c *cluster.Cluster) {
-	c.CreateClaim(cluster.Claim{Name: "data"})
+func repairFromAPod(t *testing.T, c *cluster.Cluster, filesystem, repair string) {
+	// Classes and PersistentVolumes have no namespace to keep the tests apart.
+	own := "repair-" + filesystem
+	c.Apply(fmt.Sprintf(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: %s}, provisioner: ebs.csi.aws.com,
+  volumeBindingMode: WaitForFirstConsumer, parameters: {csi.storage.k8s.io/fstype: %s}}`, own, filesystem))
+	c.CreateClaim(cluster.Claim{Name: "data", Class: own})
 	c.CreatePod(cluster.Pod{Name: "writer", Claim: "data", Script: "echo precious >/data/file"})
 	c.WaitSucceeded("writer")
 	c.DeletePod("writer")
@@ -66,26 +74,27 @@ func repairFromAPod(t *testing.T, c *cluster.Cluster) {
 	c.Must(err)
 	disk, err := os.OpenFile(path, os.O_WRONLY, 0)
 	c.Must(err)
-	_, err = disk.Write(make([]byte, 4096))
+	_, err = disk.WriteAt(make([]byte, 4096), map[string]int64{"btrfs": 64 << 10}[filesystem]) // the first superblock
 	c.Must(errors.Join(err, disk.Close()))
 
 	reader := cluster.Pod{Name: "reader", Claim: "data", Script: "cat /data/file"}
 	c.CreatePod(reader)
 	refusal := c.WaitEvent("data", string(volume.DiskRefused)).Message
-	command := regexp.MustCompile("`e2fsck ([^`]*) DEVICE`").FindStringSubmatch(refusal)
+	command := regexp.MustCompile("`([^`]*) DEVICE`").FindStringSubmatch(refusal)
 	if command == nil {
 		t.Fatalf("the refusal names no command: %s", refusal)
 	}
 	c.DeletePod("reader")
 	c.WaitDetached(pv)
 
-	example := strings.NewReplacer("vol-0123456789abcdef0", id, "namespace: default", "namespace: "+c.Namespace).Replace(c.Example("repair-pod.yaml"))
+	example := strings.NewReplacer("vol-0123456789abcdef0", id, "namespace: default", "namespace: "+c.Namespace, ": repair\n", ": "+own+"\n").
+		Replace(c.Example("repair-pod.yaml"))
 	c.Apply(example)
-	c.WaitReady("repair")
-	c.Exec("repair", "e2fsck -y "+command[1]+" /dev/volume || test $? = 1") // 1 says that it repaired something
+	c.WaitReady(own)
+	c.Exec(own, fmt.Sprintf(repair, command[1]+" /dev/volume"))
 	_, err = c.TryKubectl(example, "delete", "--filename=-")
 	c.Must(err)
-	c.WaitDetached("repair")
+	c.WaitDetached(own)
 
 	c.CreatePod(reader)
 	if got := c.WaitSucceeded("reader"); got != "precious\n" {

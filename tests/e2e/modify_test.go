@@ -3,17 +3,22 @@ package e2e
 import (
 	"fmt"
 	"regexp"
+	"strings"
 	"testing"
 
 	"k8s.io/utils/ptr"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/testenv"
 	"github.com/cleat/cleat/pkg/volume"
 	"github.com/cleat/cleat/tests/internal/cluster"
 )
 
 func TestModify(t *testing.T) {
 	c := cluster.Shared(t)
+	if !strings.Contains(c.Kubectl("get", "--raw=/apis/storage.k8s.io/v1"), `"volumeattributesclasses"`) {
+		testenv.Missing(t, "needs VolumeAttributesClasses, which Kubernetes has from 1.34")
+	}
 	g := newGrowing(t, c, cluster.Node1, false)
 	// edit asks for 2Gi and a new class in one write.
 	edit := func(throughput int) (class string) {

@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"strconv"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -75,6 +76,29 @@ func TestSnapshots(t *testing.T) {
 	c.Must(isState(c.EC2.Snapshot(foreign.ID).State, ec2sim.Completed))
 }
 
+// The sidecar keeps the first id that it was given, so a second snapshot would make one that is gone look ready.
+func TestSnapshotDeletedInEC2NeverBecomesReady(t *testing.T) {
+	c := cluster.Shared(t)
+	c.CreateClaim(cluster.Claim{Name: "data"})
+	c.RunPod(cluster.Pod{Name: "data", Claim: "data", Node: cluster.Node1})
+	source := c.VolumeID("data")
+	defer c.EC2.Stall(ec2sim.WorkSnapshot, source)()
+	takeSnapshot(c, "data")
+	c.Kubectl("wait", "volumesnapshot/data", "--for=jsonpath={.status.creationTime}", "--timeout=2m")
+	_, err := c.EC2.Do("DeleteSnapshot", map[string]string{"SnapshotId": snapshotID(c, "data")})
+	c.Must(err)
+	c.Eventually("the VolumeSnapshot says what happened", func() error {
+		if got := snapshotStatus(c, "data", "error.message"); !strings.Contains(got, "was deleted in EC2") {
+			return fmt.Errorf("its error is %q", got)
+		}
+		return nil
+	})
+	if taken := appliedTo(c, source, "CreateSnapshot"); taken != 1 {
+		t.Errorf("EC2 took %d snapshots, want 1", taken)
+	}
+	c.Kubectl("delete", "volumesnapshot/data", "--timeout=2m")
+}
+
 // takeSnapshot makes a VolumeSnapshot with the name of its claim, and does not wait.
 func takeSnapshot(c *cluster.Cluster, claim string) {
 	c.Apply(fmt.Sprintf(`
@@ -116,6 +140,10 @@ func snapshotStatus(c *cluster.Cluster, name, field string) string {
 // waitSnapshot waits until a VolumeSnapshot is ready, and returns its id in EC2.
 func waitSnapshot(c *cluster.Cluster, name string) string {
 	c.Kubectl("wait", "volumesnapshot/"+name, "--for=jsonpath={.status.readyToUse}=true", "--timeout=3m")
+	return snapshotID(c, name)
+}
+
+func snapshotID(c *cluster.Cluster, name string) string {
 	return c.Kubectl("get", "volumesnapshotcontent", snapshotStatus(c, name, "boundVolumeSnapshotContentName"), "--output=jsonpath={.status.snapshotHandle}")
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/cleat/cleat/internal/ec2sim"
 	"github.com/cleat/cleat/internal/leader"
+	"github.com/cleat/cleat/pkg/volume"
 	"github.com/cleat/cleat/tests/internal/cluster"
 )
 
@@ -137,7 +138,7 @@ func (o *takeover) switchToCleat() {
 // refusesBesideAnother gives both a sidecar and the attacher work to do, and then ends the other controller.
 func (o *takeover) refusesBesideAnother() {
 	o.DeletePod("block")
-	if event := o.WaitEvent("begun", string(leader.AnotherController)); !strings.Contains(event.Message, "namespace "+o.Namespace) {
+	if event := o.WaitEvent("begun", string(volume.AnotherController)); !strings.Contains(event.Message, "namespace "+o.Namespace) {
 		o.t.Errorf("the refusal does not name the other's namespace: %s", event.Message)
 	}
 	pv := o.PV("block").Name

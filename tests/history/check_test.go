@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/cleat/cleat/internal/ec2sim"
-	"github.com/cleat/cleat/pkg/volume"
+	"github.com/cleat/cleat/internal/keys"
 )
 
 // violation names an invariant that was broken.
@@ -112,7 +112,7 @@ func (k *checker) wasTrue(c *call) bool {
 	switch c.rpc {
 	case snapshot:
 		return ever(k.snapshots[c.snapshot], c, func(s ec2sim.Snapshot) bool {
-			named := s.Tags[volume.TagSnapshotName] == c.name && s.VolumeID == c.volume
+			named := s.Tags[keys.TagSnapshotName] == c.name && s.VolumeID == c.volume
 			// "Not ready" promises nothing but that the snapshot was taken.
 			return named && (s.State == ec2sim.Completed || !c.ready && s.State != ec2sim.Deleted)
 		})
@@ -124,7 +124,7 @@ func (k *checker) wasTrue(c *call) bool {
 		a := v.Attachment(c.node)
 		switch c.rpc {
 		case create:
-			return v.State == ec2sim.Available && v.Tags[volume.TagVolumeName] == c.name && meets(v.Shape, c.want)
+			return v.State == ec2sim.Available && v.Tags[keys.TagVolumeName] == c.name && meets(v.Shape, c.want)
 		case remove:
 			return missing(v)
 		case publish:
@@ -155,10 +155,10 @@ func (k *checker) hides(c *call, r request) bool {
 	switch {
 	case c.rpc == create && (r.Action == "CreateVolume" || r.Action == "CopyVolumes"):
 		v, _ := k.volumes[r.Resources[0]].At(after)
-		return v.Tags[volume.TagVolumeName] == c.name && live(v.State) && k.wasMade(v.ID)
+		return v.Tags[keys.TagVolumeName] == c.name && live(v.State) && k.wasMade(v.ID)
 	case c.rpc == snapshot && r.Action == "CreateSnapshot":
 		s, _ := k.snapshots[r.Resources[0]].At(after)
-		return s.Tags[volume.TagSnapshotName] == c.name && live(s.State)
+		return s.Tags[keys.TagSnapshotName] == c.name && live(s.State)
 	case !r.Names(c.volume):
 		return false
 	}
@@ -335,12 +335,12 @@ func (k *checker) allMade() (all []made) {
 		id := r.Resources[0]
 		switch r.Action {
 		case "CreateVolume", "CopyVolumes":
-			all = append(all, made{id, last(k.volumes[id]).Tags[volume.TagVolumeName], r, func(t time.Time) bool {
+			all = append(all, made{id, last(k.volumes[id]).Tags[keys.TagVolumeName], r, func(t time.Time) bool {
 				v, ok := k.volumes[id].At(t)
 				return ok && live(v.State) && k.wasMade(id)
 			}})
 		case "CreateSnapshot":
-			all = append(all, made{id, last(k.snapshots[id]).Tags[volume.TagSnapshotName], r, func(t time.Time) bool {
+			all = append(all, made{id, last(k.snapshots[id]).Tags[keys.TagSnapshotName], r, func(t time.Time) bool {
 				s, ok := k.snapshots[id].At(t)
 				return ok && s.State != ec2sim.Deleted
 			}})

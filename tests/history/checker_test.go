@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/cleat/cleat/internal/ec2sim"
-	"github.com/cleat/cleat/pkg/volume"
+	"github.com/cleat/cleat/internal/keys"
 )
 
 // script writes a history by hand. Times are in seconds.
@@ -38,7 +38,7 @@ func (s *script) apply(sent, handled int, action, id string, change func(*ec2sim
 
 func (s *script) create(sent, handled int, id string) {
 	s.apply(sent, handled, "CreateVolume", id, func(v *ec2sim.Volume) {
-		*v = ec2sim.Volume{ID: id, State: ec2sim.Available, Shape: ec2sim.Shape{GiB: 1}, Tags: map[string]string{volume.TagVolumeName: "pvc"}}
+		*v = ec2sim.Volume{ID: id, State: ec2sim.Available, Shape: ec2sim.Shape{GiB: 1}, Tags: map[string]string{keys.TagVolumeName: "pvc"}}
 	})
 }
 

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -118,7 +119,7 @@ func (c *claim) provision(d dice) bool {
 		request.want.GiB *= 10
 	}
 	last := c.retry(d, c.provisioner, request, func(failed, next *call) bool {
-		for _, v := range c.sim.VolumesTagged(volume.TagVolumeName, c.name) {
+		for _, v := range c.sim.VolumesTagged(keys.TagVolumeName, c.name) {
 			if v.State == ec2sim.Errored {
 				_, _ = c.sim.Do("DeleteVolume", map[string]string{"VolumeId": v.ID}) // as the error asks the user to
 			}
@@ -129,10 +130,10 @@ func (c *claim) provision(d dice) bool {
 		}
 		return failed.final() && d.chance(0.3) || failed.code == codes.AlreadyExists || failed.code == codes.NotFound
 	}, func(ctx context.Context, s csi.ControllerServer, record *call) error {
-		zones := []*csi.Topology{{Segments: map[string]string{volume.TopologyZone: record.zone}}}
+		zones := []*csi.Topology{{Segments: map[string]string{keys.TopologyZone: record.zone}}}
 		for zone := range c.nodes {
 			if zone != record.zone {
-				zones = append(zones, &csi.Topology{Segments: map[string]string{volume.TopologyZone: zone}})
+				zones = append(zones, &csi.Topology{Segments: map[string]string{keys.TopologyZone: zone}})
 			}
 		}
 		reply, err := s.CreateVolume(ctx, &csi.CreateVolumeRequest{
@@ -158,7 +159,7 @@ func (c *claim) runPods(d dice, node string) {
 	request := call{rpc: publish, volume: c.volume, node: node}
 	send := func(ctx context.Context, s csi.ControllerServer, record *call) error {
 		reply, err := s.ControllerPublishVolume(ctx, &csi.ControllerPublishVolumeRequest{VolumeId: c.volume, NodeId: node, VolumeCapability: c.capability()})
-		record.device = reply.GetPublishContext()[volume.PublishDevicePath]
+		record.device = reply.GetPublishContext()[keys.PublishDevicePath]
 		return err
 	}
 	for pod := range oneOf(d, 1, 2, 2) {

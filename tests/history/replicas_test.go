@@ -64,7 +64,7 @@ func (w *world) start(p process) *controller {
 	c := &controller{process: p, world: w}
 	c.alive, c.kill = context.WithCancel(w.ctx)
 	c.cloud = cloud.New(cloud.Config{AWS: aws.Config{Region: w.sim.Region(), HTTPClient: c, APIOptions: []func(*middleware.Stack) error{unsigned}}})
-	c.ControllerServer = driver.NewController(driver.ControllerConfig{Cloud: c.cloud, Wishes: w})
+	c.ControllerServer = driver.NewController(driver.ControllerConfig{Cloud: c.cloud, Wish: w.Wish})
 	return c
 }
 

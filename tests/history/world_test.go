@@ -103,6 +103,7 @@ func (w *world) setUpEC2(d dice) {
 		DetachedLingers:      oneOf(d, 0, 5*time.Second),
 		ModificationRateCode: oneOf(d, "VolumeModificationRateExceeded", "VolumeModificationRateExceeded", "IncorrectModificationState", "ModificationLimitExceeded"),
 		LockedSnapshotCode:   "SnapshotLocked",
+		NotRunningCode:       "IncorrectState",
 	}
 	w.sim.Update(func(s *ec2sim.Settings) {
 		s.Latency, s.Staleness, s.Quirks = latency, staleness, quirks

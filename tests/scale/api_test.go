@@ -11,9 +11,17 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"sigs.k8s.io/yaml"
+)
+
+const (
+	nodeLeases = "nodeleases"
+	// renewEvery is kubelet's default.
+	renewEvery = 10 * time.Second
 )
 
 // kind is a template from testdata, and how many objects are made from it.
@@ -38,6 +46,7 @@ func newAPI(b *testing.B, volumeIDs, instanceIDs []string, streamsLists bool) *a
 	a.kinds = map[string]kind{"leases": {apiVersion: "coordination.k8s.io/v1", name: "Lease"}}
 	for resource, count := range map[string]int{
 		"pods": pods, "persistentvolumeclaims": volumes, "persistentvolumes": volumes, "volumeattachments": volumes, "csinodes": nodes,
+		"nodes": nodes, nodeLeases: nodes,
 	} {
 		text, err := os.ReadFile("testdata/" + resource + ".yaml")
 		must(b, err)
@@ -65,13 +74,14 @@ func (a *api) object(k kind, i, version int) string {
 	values := map[string]string{
 		"N": fmt.Sprintf("%05d", i), "NODE": fmt.Sprintf("ip-10-0-%d-%d.ec2.internal", i%nodes/250, i%nodes%250), "TEAM": strconv.Itoa(i % 100),
 		"VERSION": strconv.Itoa(version), "VOLUME": a.volumes[i%volumes], "INSTANCE": a.instances[i%nodes],
+		"NOW": time.Now().UTC().Format(metav1.RFC3339Micro),
 	}
 	return os.Expand(template, func(name string) string { return values[name] })
 }
 
 func (a *api) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "application/json")
-	k, listed := a.kinds[path.Base(r.URL.Path)]
+	k, listed := a.kinds[path.Base(strings.Replace(r.URL.Path, "kube-node-lease/leases", nodeLeases, 1))]
 	switch {
 	case r.Method != http.MethodGet: // a Lease is taken or renewed
 		body, _ := io.ReadAll(r.Body)
@@ -112,15 +122,23 @@ func (a *api) watch(w http.ResponseWriter, r *http.Request, k kind) {
 		send("ADDED", 1)
 		fmt.Fprintf(w, `{"type":"BOOKMARK","object":{"apiVersion":%q,"kind":%q,"metadata":{"resourceVersion":"1","annotations":{"k8s.io/initial-events-end":"true"}}}}`+"\n", k.apiVersion, k.name)
 	}
-	w.(http.Flusher).Flush()
-	select {
-	case <-r.Context().Done():
-	case <-a.change:
-		if k.count > 0 && r.FormValue("resourceVersion") != "2" {
-			send("MODIFIED", 2)
-			w.(http.Flusher).Flush()
-			a.changed.Done()
+	var renewals <-chan time.Time
+	if k == a.kinds[nodeLeases] {
+		renewals = time.Tick(renewEvery)
+	}
+	for change, version := a.change, 2; ; version++ {
+		w.(http.Flusher).Flush()
+		select {
+		case <-r.Context().Done():
+			return
+		case <-renewals:
+			send("MODIFIED", version)
+		case <-change:
+			if change = nil; k.count > 0 && r.FormValue("resourceVersion") != "2" {
+				send("MODIFIED", version)
+				w.(http.Flusher).Flush()
+				a.changed.Done()
+			}
 		}
-		<-r.Context().Done()
 	}
 }

@@ -50,7 +50,7 @@ func measure(b *testing.B, streamsLists bool) {
 	must(b, os.WriteFile(kubeconfig, fmt.Appendf(nil,
 		`{"current-context":"c","contexts":[{"name":"c","context":{"cluster":"c"}}],"clusters":[{"name":"c","cluster":{"server":%q}}]}`, server.URL), 0o600))
 
-	controller := r.Controller("--kubeconfig="+kubeconfig, "--drift-interval=5s")
+	controller := r.Controller("--kubeconfig="+kubeconfig, "--drift-interval=5s", "--failover=act")
 	controller.Env["POD_NAMESPACE"] = "kube-system"
 	defer controller.Kill()
 	rig.Run(b, controller)

@@ -20,7 +20,10 @@ spec:
     metadata: {{- include "cleat.podMetadata" $part | nindent 6 }}
     spec:
       {{- include "cleat.podSettings" $part | nindent 6 }}
-      tolerations: {{- toYaml $controller.tolerations | nindent 8 }}
+      {{- /* Only the controller lifts failover's taint, so it must be able to run on a tainted node that has come back. */}}
+      {{- $comeBack := list (dict "key" "node.kubernetes.io/out-of-service" "operator" "Exists" "effect" "NoSchedule") }}
+      {{- $failover := include "cleat.mode" (list "controller.failover" $controller.failover) }}
+      tolerations: {{- toYaml (concat ($controller.tolerations | default list) (ternary (list) $comeBack (eq $failover "off"))) | nindent 8 }}
       topologySpreadConstraints:
         {{- range $controller.topologySpreadConstraints }}
         - {{ merge (dict) . (ternary (dict) (dict "labelSelector" (dict "matchLabels" $selector) "matchLabelKeys" (list "pod-template-hash")) (hasKey . "labelSelector")) | toYaml | indent 10 | trim }}
@@ -30,7 +33,7 @@ spec:
             - --attacher={{ not .Values.sidecars.attacher.enabled }}
             - --drift-repair={{ include "cleat.mode" (list "controller.driftRepair" $controller.driftRepair) }}
             - --resize-repair={{ include "cleat.mode" (list "controller.resizeRepair" $controller.resizeRepair) }}
-            - --failover={{ include "cleat.mode" (list "controller.failover" $controller.failover) }}
+            - --failover={{ $failover }}
             - --auto-grow={{ include "cleat.mode" (list "controller.autoGrow" $controller.autoGrow) }}
             - --label-tags={{ include "cleat.mode" (list "controller.labelTags" $controller.labelTags) }}
             {{- range $controller.labelTagsAllow }}
@@ -78,7 +81,7 @@ spec:
             "--handle-volume-inuse-error=false" "--extra-modify-metadata") | indent 10 | trim }}
         {{- if or .Values.sidecars.snapshotter.forceEnable (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1") }}
         - {{ include "cleat.sidecar" (list . "snapshotter" "--timeout=60s" "--worker-threads=100" "--retry-interval-max=1m"
-            "--feature-gates=CSIVolumeGroupSnapshot=false" (print "--extra-create-metadata=" $controller.extraCreateMetadata)) | indent 10 | trim }}
+            "--feature-gates=CSIVolumeGroupSnapshot=false" "--extra-create-metadata=true") | indent 10 | trim }}
         {{- end }}
         {{- if .Values.sidecars.attacher.enabled }}
         - {{ include "cleat.sidecar" (list . "attacher" "--timeout=6m" "--worker-threads=100" "--retry-interval-max=1m"

@@ -403,6 +403,9 @@ spec:
         - effect: NoExecute
           operator: Exists
           tolerationSeconds: 300
+        - effect: NoSchedule
+          key: node.kubernetes.io/out-of-service
+          operator: Exists
       topologySpreadConstraints:
         - labelSelector:
             matchLabels:

@@ -10,7 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/cleat/cleat/pkg/expand/settle"
+	"github.com/cleat/cleat/internal/settle"
 	"github.com/cleat/cleat/pkg/volume"
 )
 

@@ -22,10 +22,8 @@ const (
 
 // The containers. Plugin is Cleat's in both workloads.
 const (
-	Plugin      = "ebs-plugin"
-	Provisioner = "csi-provisioner"
-	Resizer     = "csi-resizer"
-	Snapshotter = "csi-snapshotter"
+	Plugin  = "ebs-plugin"
+	Resizer = "csi-resizer"
 )
 
 // DriverPods returns the pods of Controller or NodePlugin that are not being deleted.

@@ -259,15 +259,6 @@ func (n Node) Replace() {
 	n.Boot()
 }
 
-// Freeze stops every process of the node until thaw is called.
-func (n Node) Freeze() (thaw func()) {
-	n.c.t.Helper()
-	n.c.mustBeFresh()
-	set := func(state string) { n.c.Must(os.WriteFile(filepath.Join(n.cgroup, "cgroup.freeze"), []byte(state), 0)) }
-	set("1")
-	return func() { set("0") }
-}
-
 // Disconnect silently drops all packets between the node and the rest, EC2 included, until reconnect is called.
 func (n Node) Disconnect() (reconnect func()) {
 	n.c.t.Helper()

@@ -1,0 +1,72 @@
+package failover
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/cleat/cleat/internal/inventory"
+	"github.com/cleat/cleat/internal/kube"
+)
+
+const valuePrefix = "cleat-"
+
+// taintFor names the last renewal in its value, so that any replica can later tell that there has been
+// another, whatever the clocks say. NoSchedule is enough for Kubernetes to detach at once, and evicts
+// nobody: Cleat deletes only the pods that are its business.
+func taintFor(renewed time.Time) corev1.Taint {
+	return corev1.Taint{
+		Key:    corev1.TaintNodeOutOfService,
+		Value:  fmt.Sprint(valuePrefix, max(renewed.UnixMicro(), 0)),
+		Effect: corev1.TaintEffectNoSchedule,
+	}
+}
+
+func ours(t corev1.Taint) bool {
+	return t.Key == corev1.TaintNodeOutOfService && t.Effect == corev1.TaintEffectNoSchedule && strings.HasPrefix(t.Value, valuePrefix)
+}
+
+// renewedSince reports whether the taints hold one of ours that is older than the Lease's renewal.
+func renewedSince(taints []corev1.Taint, lease *inventory.NodeLease) bool {
+	return lease != nil && slices.ContainsFunc(taints, func(t corev1.Taint) bool { return ours(t) && t.Value != taintFor(lease.Renewed).Value })
+}
+
+// seemsBack goes by the caches.
+func (c *Controller) seemsBack(name string) bool {
+	node := c.nodes.Get("", name)
+	return node != nil && renewedSince(node.OutOfService, c.leases.Get(corev1.NamespaceNodeLease, name))
+}
+
+// lift removes our taint from a node that has renewed its Lease. No mode or cap holds it back.
+func (c *Controller) lift(ctx context.Context, name string) error {
+	nodes := c.config.Inventory.Client.Nodes
+	node, err := kube.Find(ctx, nodes, name)
+	if node == nil {
+		return err
+	}
+	lease, err := c.readLease(ctx, name)
+	if !renewedSince(node.Spec.Taints, lease) {
+		return err
+	}
+	if _, err := kube.Patch(ctx, nodes, node, func(n *corev1.Node) { n.Spec.Taints = slices.DeleteFunc(n.Spec.Taints, ours) }); err != nil {
+		return kube.Warn(c.config.Events, node, ReasonFailed, fmt.Errorf("removing the taint %s: %w", corev1.TaintNodeOutOfService, err))
+	}
+	c.did("untaint", corev1.EventTypeNormal, reasonBack, "the node has renewed its Lease, so Cleat removed its out-of-service taint", node)
+	return nil
+}
+
+// readLease returns nil for a Lease that does not exist.
+func (c *Controller) readLease(ctx context.Context, node string) (*inventory.NodeLease, error) {
+	lease, err := kube.Find(ctx, c.config.Inventory.API.CoordinationV1().Leases(corev1.NamespaceNodeLease), node)
+	if err != nil {
+		return nil, fmt.Errorf("reading the Lease of the node %s: %w", node, err)
+	}
+	if lease == nil {
+		return nil, nil
+	}
+	return new(inventory.NodeLeaseOf(lease)), nil
+}

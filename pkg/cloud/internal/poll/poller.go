@@ -1,0 +1,266 @@
+// Package poll reads EC2 for all who wait on it. One read serves them all, none is made while nobody waits,
+// and each says how old the truth that it shows may be.
+package poll
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"runtime/debug"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cleat/cleat/internal/sleep"
+	"github.com/cleat/cleat/pkg/cloud/internal/operation"
+	"github.com/cleat/cleat/pkg/volume"
+)
+
+const (
+	// maxFilterValues is the most that EC2 takes in one call.
+	maxFilterValues = 200
+	// slowRead is how long a read in flight holds back the next, whose waiters gather meanwhile.
+	slowRead = 300 * time.Millisecond
+	// askAgainAfter is when the waiters of a read that hangs or failed get another.
+	askAgainAfter    = 1500 * time.Millisecond
+	maxReadsInFlight = 4
+)
+
+// Sighting is what one read showed of one thing.
+type Sighting[V any] struct {
+	Value V
+	Found bool
+	// At is when the read began. It shows the truth of some moment after asOf.
+	At, asOf time.Time
+}
+
+// Reflects reports whether the read is too new to show anything from before t.
+func (s Sighting[V]) Reflects(t time.Time) bool { return !s.asOf.Before(t) }
+
+// Config is what a Poller needs.
+type Config struct {
+	// Staleness is how far a read is taken to lag at most.
+	Staleness time.Duration
+	// Reserve waits until a read may go, and returns the context to make it with.
+	Reserve func(context.Context) (context.Context, error)
+	// Throttled says why reads have to queue, or returns nil if they do not.
+	Throttled func() error
+	Log       *slog.Logger
+}
+
+// Poller reads one kind of thing.
+type Poller[K comparable, V any] struct {
+	config Config
+	fetch  func(context.Context, []K) (map[K]V, error)
+	wake   chan struct{}
+
+	mu       sync.Mutex
+	pending  map[*request[K, V]]struct{}
+	serial   uint64
+	stop     context.CancelFunc // set while the loop runs
+	inFlight int
+	trouble  error // why the last read failed
+}
+
+type request[K comparable, V any] struct {
+	key    K
+	due    time.Time
+	serial uint64
+	reply  chan answer[V]
+}
+
+type answer[V any] struct {
+	Sighting[V]
+	err error
+}
+
+// New returns a Poller. fetch leaves out what it does not find.
+func New[K comparable, V any](config Config, fetch func(context.Context, []K) (map[K]V, error)) *Poller[K, V] {
+	return &Poller[K, V]{config: config, fetch: fetch, wake: make(chan struct{}, 1), pending: map[*request[K, V]]struct{}{}}
+}
+
+// Watch reads until done accepts a sighting. Every read begins after Watch was called.
+func (p *Poller[K, V]) Watch(ctx context.Context, key K, when Schedule, done func(Sighting[V]) bool) (Sighting[V], error) {
+	for last := (time.Time{}); ; {
+		s, err := p.Read(ctx, key, when.Next(last))
+		if err != nil || done(s) {
+			return s, err
+		}
+		last = s.At
+	}
+}
+
+// ReadSince returns a read that reflects t.
+func (p *Poller[K, V]) ReadSince(ctx context.Context, key K, t time.Time) (Sighting[V], error) {
+	return p.Watch(ctx, key, at(t.Add(p.config.Staleness)), func(s Sighting[V]) bool { return s.Reflects(t) })
+}
+
+// Read returns the next read, and sees to it that one begins by due.
+func (p *Poller[K, V]) Read(ctx context.Context, key K, due time.Time) (Sighting[V], error) {
+	if err := ctx.Err(); err != nil {
+		return Sighting[V]{}, err
+	}
+	defer operation.Explain(ctx, p.holdUp)()
+	r := p.ask(key, due)
+	defer p.withdraw(r)
+	select {
+	case a := <-r.reply:
+		return a.Sighting, a.err
+	case <-ctx.Done():
+		return Sighting[V]{}, ctx.Err()
+	}
+}
+
+// ReadAll reads many things, a filter's worth at a time so that other waiters are not crowded out.
+func (p *Poller[K, V]) ReadAll(ctx context.Context, keys []K) (map[K]V, error) {
+	all := make(map[K]V, len(keys))
+	for chunk := range slices.Chunk(keys, maxFilterValues) {
+		found, err := p.fetch(ctx, chunk)
+		if err != nil {
+			return nil, err
+		}
+		maps.Copy(all, found)
+	}
+	return all, nil
+}
+
+// holdUp says why reads are not coming, or nil.
+func (p *Poller[K, V]) holdUp() error {
+	if err := p.config.Throttled(); err != nil {
+		return err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.trouble
+}
+
+func (p *Poller[K, V]) ask(key K, due time.Time) *request[K, V] {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.serial++
+	r := &request[K, V]{key: key, due: due, serial: p.serial, reply: make(chan answer[V], 1)}
+	p.pending[r] = struct{}{}
+	if p.stop == nil {
+		var ctx context.Context
+		ctx, p.stop = context.WithCancel(context.Background())
+		p.wake = make(chan struct{}, 1)
+		go p.loop(ctx, p.wake)
+	}
+	p.nudge()
+	return r
+}
+
+func (p *Poller[K, V]) withdraw(r *request[K, V]) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.pending, r)
+	if len(p.pending) == 0 && p.stop != nil {
+		p.stop()
+		p.stop, p.trouble = nil, nil
+	}
+}
+
+func (p *Poller[K, V]) nudge() {
+	select {
+	case p.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (p *Poller[K, V]) loop(ctx context.Context, wake <-chan struct{}) {
+	for ctx.Err() == nil {
+		if d := p.untilDue(); d > 0 {
+			_ = sleep.ForOrUntil(ctx, d, wake)
+			continue
+		}
+		reserved, err := p.config.Reserve(ctx)
+		if err != nil {
+			return
+		}
+		finished := make(chan struct{})
+		go func(batch []*request[K, V]) {
+			defer close(finished)
+			p.serve(reserved, batch)
+		}(p.batch(ctx))
+		_ = sleep.ForOrUntil(ctx, slowRead, finished)
+	}
+}
+
+func (p *Poller[K, V]) untilDue() time.Duration {
+	queueing := p.config.Throttled() != nil
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.inFlight >= maxReadsInFlight || (p.inFlight > 0 && queueing) {
+		return askAgainAfter
+	}
+	soonest, now := time.Hour, time.Now()
+	for r := range p.pending {
+		soonest = min(soonest, r.due.Sub(now))
+	}
+	return soonest
+}
+
+// batch picks the most urgent requests that fit in one read.
+func (p *Poller[K, V]) batch(ctx context.Context) []*request[K, V] {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.inFlight++
+	if ctx.Err() != nil {
+		return nil // what is pending now belongs to a later loop
+	}
+	batch := slices.SortedFunc(maps.Keys(p.pending), func(a, b *request[K, V]) int {
+		if order := a.due.Compare(b.due); order != 0 {
+			return order
+		}
+		return int(a.serial) - int(b.serial)
+	})
+	batch = batch[:min(len(batch), maxFilterValues)]
+	for _, r := range batch {
+		r.due = time.Now().Add(askAgainAfter)
+	}
+	return batch
+}
+
+func (p *Poller[K, V]) serve(ctx context.Context, batch []*request[K, V]) {
+	start := time.Now()
+	found, err := p.fetchFor(ctx, batch)
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	defer p.nudge()
+	p.inFlight--
+	if ctx.Err() != nil {
+		return
+	}
+	if p.trouble = nil; volume.KindOf(err) == volume.Unavailable {
+		p.trouble = err
+		return
+	}
+	for _, r := range batch {
+		if _, waiting := p.pending[r]; waiting {
+			delete(p.pending, r)
+			value, ok := found[r.key]
+			r.reply <- answer[V]{Sighting[V]{value, ok, start, start.Add(-p.config.Staleness)}, err}
+		}
+	}
+}
+
+func (p *Poller[K, V]) fetchFor(ctx context.Context, batch []*request[K, V]) (found map[K]V, err error) {
+	defer func() {
+		if r := recover(); r != nil {
+			p.config.Log.Error("panic", "panic", r, "stack", string(debug.Stack()))
+			err = fmt.Errorf("a bug in Cleat ended a read: %v", r)
+		}
+	}()
+	var keys []K
+	for _, r := range batch {
+		if !slices.Contains(keys, r.key) {
+			keys = append(keys, r.key)
+		}
+	}
+	if len(keys) == 0 {
+		return nil, nil
+	}
+	return p.fetch(ctx, keys)
+}

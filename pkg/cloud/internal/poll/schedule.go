@@ -1,0 +1,93 @@
+package poll
+
+import "time"
+
+// Schedule says when a waiter wants its reads. It also gets any that others ask for meanwhile.
+type Schedule interface {
+	// Next is when to read, given the start of the last read, which is zero at first.
+	Next(last time.Time) time.Time
+}
+
+// backoff reads at a first time, and then ever more rarely. It is for waits of which nothing can be learned.
+type backoff struct {
+	start, first time.Time
+	longest      time.Duration
+}
+
+// Soon returns a schedule whose first read comes within patience.
+func Soon(patience time.Duration) Schedule {
+	now := time.Now()
+	return backoff{start: now, first: now.Add(patience), longest: 5 * time.Second}
+}
+
+// Leisurely returns the schedule of a wait that may take hours.
+func Leisurely() Schedule { return backoff{start: time.Now(), longest: 30 * time.Second} }
+
+func (b backoff) Next(last time.Time) time.Time {
+	if last.IsZero() {
+		return b.first
+	}
+	return last.Add(min(max(last.Sub(b.start)/4, 400*time.Millisecond), b.longest))
+}
+
+// at is the schedule of a waiter to whom only a read after that time is of use.
+type at time.Time
+
+func (a at) Next(time.Time) time.Time { return time.Time(a) }
+
+type doubling struct {
+	first Schedule
+	start time.Time
+}
+
+// Doubling returns the schedule of a search for something that is probably not there.
+func Doubling(first Schedule) Schedule { return doubling{first, time.Now()} }
+
+func (d doubling) Next(last time.Time) time.Time {
+	if last.IsZero() {
+		return d.first.Next(last)
+	}
+	return last.Add(min(max(last.Sub(d.start), time.Second), 5*time.Second))
+}
+
+// Confirmation is the schedule of a wait that a read can settle from a certain time on.
+// That read is made at the first possible moment, since a sidecar may give a call little more than that.
+type Confirmation struct {
+	Meanwhile Schedule
+	Due       time.Time
+	// Idle is set while no earlier read could tell anything new.
+	Idle bool
+}
+
+// Next implements Schedule.
+func (c *Confirmation) Next(last time.Time) time.Time {
+	next := c.Meanwhile.Next(last)
+	if !last.IsZero() && last.Before(c.Due) && (c.Idle || c.Due.Before(next)) {
+		return c.Due
+	}
+	return next
+}
+
+// Expectation is the schedule for work that this process just began. It teaches the forecast when the work ends.
+type Expectation struct {
+	forecast *Forecast
+	began    time.Time
+	backlog  func() time.Duration
+	notYet   time.Duration
+}
+
+// Expect starts the clock on work that EC2 has just accepted. backlog is how long more of the kind would queue.
+func (f *Forecast) Expect(backlog func() time.Duration) *Expectation {
+	return &Expectation{forecast: f, began: time.Now(), backlog: backlog}
+}
+
+// Next implements Schedule.
+func (e *Expectation) Next(last time.Time) time.Time {
+	if !last.IsZero() {
+		e.notYet = last.Sub(e.began)
+	}
+	return e.began.Add(e.forecast.next(e.notYet, e.backlog()))
+}
+
+// Met records that the read which began at this time showed the work done.
+func (e *Expectation) Met(read time.Time) { e.forecast.observe(e.notYet, read.Sub(e.began)) }
