@@ -16,6 +16,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/plugin/doctor"
 	"github.com/cleat/cleat/internal/plugin/explain"
 	"github.com/cleat/cleat/internal/plugin/orphans"
@@ -145,7 +146,7 @@ func (p pluginTest) startStuckPods() {
 	p.CreateClaim(cluster.Claim{Name: "kms", Class: "kms"})
 	p.CreatePod(cluster.Pod{Name: "kms", Claim: "kms", Node: cluster.Node1})
 
-	managed := map[string]string{volume.TagManaged: "true"}
+	managed := map[string]string{keys.TagManaged: "true"}
 	p.podWithStaticVolume("untagged", p.EC2.AddVolume(ec2sim.Volume{}), false)
 	p.podWithStaticVolume("far", p.EC2.AddVolume(ec2sim.Volume{Zone: "us-east-1b", Tags: managed}), true)
 	p.podWithStaticVolume("far-unmarked", p.EC2.AddVolume(ec2sim.Volume{Zone: "us-east-1b", Tags: managed}), false)
@@ -171,7 +172,7 @@ func (p pluginTest) startStuckPods() {
 func (p pluginTest) podWithStaticVolume(name string, v ec2sim.Volume, affinity bool) {
 	where := ""
 	if affinity {
-		where = fmt.Sprintf("nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: %s, operator: In, values: [%s]}]}]}},", volume.TopologyZone, v.Zone)
+		where = fmt.Sprintf("nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [{key: %s, operator: In, values: [%s]}]}]}},", keys.TopologyZone, v.Zone)
 	}
 	p.Apply(fmt.Sprintf(`{apiVersion: v1, kind: PersistentVolume, metadata: {name: %s}, spec: {storageClassName: static, %s
   capacity: {storage: 1Gi}, accessModes: [ReadWriteOnce], csi: {driver: ebs.csi.aws.com, volumeHandle: %s}}}`, name, where, v.ID))
@@ -243,7 +244,7 @@ func (p pluginTest) doctorFindsItSound() {
 	p.Must(err)
 	find(report, doctor.OK, "registered with kubelet on 2 of 2 nodes")
 	find(report, doctor.OK, "assumed-role/ebs-csi/dummy")
-	find(report, doctor.OK, "16 of 19 actions are allowed")
+	find(report, doctor.OK, "16 of 20 actions are allowed")
 	find(report, doctor.OK, "The snapshot CRDs are installed")
 	out, _, _ := p.cleat("", "doctor")
 	p.t.Logf("kubectl cleat doctor\n%s", out)

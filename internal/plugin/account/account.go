@@ -80,18 +80,17 @@ func (o Options) Open(ctx context.Context, cluster *view.Cluster) (*Account, err
 	// The cluster knows better than the user's default region.
 	region := cmp.Or(strings.ToLower(strings.TrimSpace(o.Region)), a.sample(ctx, cluster))
 	terminal.Doing(ctx, "Looking for AWS credentials")
-	settings, err := cloud.Connection{Region: func(context.Context) (string, error) { return region, nil }}.Load(ctx)
+	config, err := cloud.Connection{Region: func(context.Context) (string, error) { return region, nil }}.Load(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if err := o.checkCredentials(ctx, settings.Credentials); err != nil {
+	if err := o.checkCredentials(ctx, config.AWS.Credentials); err != nil {
 		return nil, err
 	}
-	if settings.Region = cmp.Or(region, settings.Region); settings.Region == "" {
+	if config.AWS.Region = cmp.Or(region, config.AWS.Region); config.AWS.Region == "" {
 		return nil, errNoRegion
 	}
-	a.Region, a.settings = settings.Region, settings
-	a.Cloud = cloud.New(cloud.Config{AWS: settings, Endpoint: strings.TrimSpace(os.Getenv("AWS_EC2_ENDPOINT"))})
+	a.Region, a.settings, a.Cloud = config.AWS.Region, config.AWS, cloud.New(config)
 	return a, nil
 }
 

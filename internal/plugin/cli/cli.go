@@ -153,5 +153,16 @@ func (a *app) connect() (*view.Cluster, string, error) {
 	return cluster, cleanName(namespace), err
 }
 
+// clusterFlags are those of the user's flags that choose the cluster. None of them holds a secret.
+func (a *app) clusterFlags() (flags []string) {
+	for name, value := range map[string]*string{"kubeconfig": a.kube.KubeConfig, "context": a.kube.Context, "cluster": a.kube.ClusterName, "server": a.kube.APIServer} {
+		if *value != "" {
+			flags = append(flags, "--"+name+"="+*value)
+		}
+	}
+	slices.Sort(flags)
+	return flags
+}
+
 // cleanName forgives capitals and spaces, which no name of a namespace, pod or claim has.
 func cleanName(name string) string { return strings.ToLower(strings.TrimSpace(name)) }

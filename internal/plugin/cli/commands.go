@@ -69,7 +69,7 @@ func (a *app) explain(ctx context.Context, s subject) error {
 	if err != nil {
 		return err
 	}
-	explainer := explain.Explainer{Cluster: cluster, AWS: a.aws, Namespace: namespace}
+	explainer := explain.Explainer{Cluster: cluster, AWS: a.aws, Namespace: namespace, Flags: a.clusterFlags()}
 	report, err := terminal.While(ctx, a.err, func(ctx context.Context) (explain.Report, error) {
 		if s.isPod {
 			return explainer.Pod(ctx, s.name)

@@ -42,7 +42,21 @@ func TestDoctor(t *testing.T) {
 		"no snapshot CRD": {func(w *world) { w.refuse["snapshot.storage"] = http.StatusNotFound }, exitOK, "CRDs are not installed"},
 		"too few rights":  {func(w *world) { w.refuse["csinodes"] = http.StatusForbidden }, exitFailed, "listing CSINodes"},
 
-		"a typo":          {class("tpye: gp3"), exitFound, `did you mean "type"`},
+		"a typo":                 {class("tpye: gp3"), exitFound, `did you mean "type"`},
+		"io2 with no IOPS":       {class("type: io2"), exitFound, "needs iops or iopsPerGB"},
+		"too much throughput":    {class(`throughput: "5000"`), exitFound, "throughput 5000 is not possible"},
+		"fine if large":          {class(`iopsPerGB: "1", throughput: "2000"`), exitOK, "1 class are valid"},
+		"a small type":           {class("type: standard"), exitOK, "1 class are valid"},
+		"a class's reserved tag": {class(`tagSpecification_1: "aws:x=y"`), exitFound, "is reserved"},
+		"a tag key's case":       {class(`tagspecification_1: "a=b"`), exitOK, "which Cleat accepts and aws-ebs-csi-driver refuses"},
+		"a class that is gone": {func(w *world) {
+			w.put(claim, "metadata: {annotations: {volume.kubernetes.io/storage-provisioner: ebs.csi.aws.com}}, spec: {storageClassName: old}")
+		}, exitOK, "their StorageClass is gone: shop/data."},
+		"upgraded since": {func(w *world) { w.words["$VERSION"] = "v1.35.0" }, exitOK, "nodeAllocatableUpdatePeriodSeconds"},
+		"beta attributes": {func(w *world) {
+			w.refuse["volumeattributesclasses"] = http.StatusNotFound
+			w.put(claim, "metadata: {annotations: {volume.kubernetes.io/storage-provisioner: ebs.csi.aws.com}}, spec: {volumeAttributesClassName: fast}")
+		}, exitFound, "These claims name one: shop/data."},
 		"NTFS":            {class("csi.storage.k8s.io/fstype: ntfs"), exitFound, `"ntfs" is not supported`},
 		"a Secret's name": {class("csi.storage.k8s.io/node-stage-secret-name: s"), exitOK, "read the valid classes alike"},
 		"True":            {class(`encrypted: "True"`), exitOK, "Cleat reads as true and aws-ebs-csi-driver as false"},
@@ -81,6 +95,14 @@ func TestDoctor(t *testing.T) {
 	}
 }
 
+func TestDoctorKnowsTheChartsOldestKubernetes(t *testing.T) {
+	w := newWorld(t)
+	chart, err := os.ReadFile("../../../deploy/chart/Chart.yaml")
+	w.must(err)
+	w.words["$VERSION"] = "v1.20.0"
+	w.run("doctor", "--aws=off").want(exitFound, "older than "+regexp.MustCompile(`kubeVersion: \D*(\d+\.\d+)`).FindStringSubmatch(string(chart))[1]+",")
+}
+
 func (w *world) enforceShippedPolicy(without ...string) {
 	document, err := os.ReadFile("../../../deploy/iam/policy.json")
 	w.must(err)
@@ -96,14 +118,14 @@ func (w *world) enforceShippedPolicy(without ...string) {
 func TestDoctorTriesEveryActionOfThePolicyAndChangesNothing(t *testing.T) {
 	w := newWorld(t)
 	w.enforceShippedPolicy()
-	w.run("doctor").want(exitOK, "as arn:aws:sts::111122223333:assumed-role/ebs-csi/dummy", "only if it has the same policy", "for lack of a snapshot: ec2:DeleteSnapshot")
+	w.run("doctor").want(exitOK, "as arn:aws:sts::111122223333:assumed-role/ebs-csi/dummy", "only if it has the same policy", "for lack of a snapshot: ec2:CreateVolume from a snapshot, ec2:DeleteSnapshot")
 
 	w.words["$SNAP"] = w.ec2.AddSnapshot(ec2sim.Snapshot{GiB: 1, Tags: clusterTags("prod", "s")}).ID
 	w.put("VolumeSnapshotContent s", "spec: {driver: ebs.csi.aws.com}, status: {snapshotHandle: $SNAP}")
 	document, err := os.ReadFile("../../../deploy/iam/policy.json")
 	w.must(err)
 	actions := regexp.MustCompile(`ec2:[A-Z]\w+`).FindAllString(strings.ReplaceAll(string(document), "ec2:CreateAction", ""), -1)
-	w.run("doctor", "-o", "wide").want(exitOK, actions...).want(exitOK, "!Not allowed", "!Not tried", "!skipped")
+	w.run("doctor", "-o", "wide").want(exitOK, actions...).want(exitOK, "ec2:CreateVolume from a snapshot", "!Not allowed", "!Not tried", "!skipped")
 	for _, call := range w.ec2.Calls() {
 		if call.Applied {
 			t.Errorf("%s changed something", call.Action)
@@ -114,7 +136,8 @@ func TestDoctorTriesEveryActionOfThePolicyAndChangesNothing(t *testing.T) {
 func TestDoctorNamesWhatIsDeniedAndToWhom(t *testing.T) {
 	w := newWorld(t)
 	w.enforceShippedPolicy("ec2:DetachVolume", "ec2:DescribeInstances", "ec2:CopyVolumes")
-	w.run("doctor").want(exitFound, "✗ Not allowed: ec2:DescribeInstances, ec2:DetachVolume.", "ec2:CopyVolumes (for clones)")
+	w.run("doctor").want(exitOK, "Not allowed: ec2:DescribeInstances", "!✗")
+	w.run("doctor", "--aws=on").want(exitFound, "✗ Not allowed: ec2:DescribeInstances, ec2:DetachVolume.", "ec2:CopyVolumes (for clones)")
 	w.put("ServiceAccount kube-system/sa", `metadata: {annotations: {eks.amazonaws.com/role-arn: "arn:aws:iam::111122223333:role/path/ebs-csi"}}`)
 	w.run("doctor").want(exitFound, "which is the controller's role")
 	w.put("ServiceAccount kube-system/sa", `metadata: {annotations: {eks.amazonaws.com/role-arn: "arn:aws:iam::111122223333:role/ebs"}}`)
@@ -130,7 +153,7 @@ func TestDoctorSendsNoMutationToAnEndpointThatIgnoresDryRun(t *testing.T) {
 	}))
 	defer careless.Close()
 	t.Setenv("AWS_ENDPOINT_URL", careless.URL)
-	w.run("doctor", "--aws=on").want(exitFound, "marked as a dry run")
+	w.run("doctor", "--aws=on").want(exitFailed, "marked as a dry run")
 	for _, call := range w.ec2.Calls() {
 		if !strings.HasPrefix(call.Action, "Describe") && call.Action != "GetCallerIdentity" {
 			t.Errorf("%s was sent", call.Action)

@@ -2,6 +2,8 @@ package cli
 
 import (
 	"net/http"
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -34,7 +36,7 @@ const (
 func TestExplainPrintsTheWholeWay(t *testing.T) {
 	w := newWorld(t)
 	w.put(pod, "metadata: {creationTimestamp: @ago(30m)}, status: null")
-	w.warn(claim, "a", "20m", "DiskRefused", "$VOL holds LUKS, not ext4.\nIt was left untouched.")
+	w.warn(claim, "a", "10m", "DiskRefused", "$VOL holds LUKS, not ext4.\nIt was left untouched.")
 	want := w.expand(`Pod shop/db: blocked (DiskRefused)
 
   ✓ claim       data asks for 1Gi of class gp3
@@ -45,7 +47,7 @@ func TestExplainPrintsTheWholeWay(t *testing.T) {
 
   Cause  Node a will not format or mount the disk, because that could destroy what is on it.
   Next   Take a snapshot, then do as the message says. docs/refusals.md shows how to repair a volume from a pod.
-  Seen   Event DiskRefused on the claim, 20m ago:
+  Seen   Event DiskRefused on the claim, 10m ago:
          $VOL holds LUKS, not ext4. It was left untouched.
 `)
 	if got := w.run("explain", "pod/db").want(exitFound); got.out != want || got.err != "" {
@@ -58,13 +60,21 @@ func TestExplainBeforeThereIsAVolume(t *testing.T) {
 		return func(w *world) { w.unprovisioned(); w.warn(claim, "", "5s", "ProvisioningFailed", failedCreate+message) }
 	}
 	runExplain(t, "pod/db", map[string]explainCase{
-		"no claim":       {func(w *world) { w.remove(claim) }, exitFound, []string{"(ClaimMissing)", "has no claim data"}},
+		"no claim": {func(w *world) { w.remove(claim) }, exitFound, []string{"(ClaimMissing)", "has no claim data"}},
+		"a leftover claim": {func(w *world) {
+			w.bind("db-v", "pv2", "$VOL")
+			w.put(pod, "spec: {volumes: [{name: v, ephemeral: {}}]}")
+		}, exitFound, []string{"(ClaimMissing)", "not made for this pod"}},
 		"no class":       {func(w *world) { w.unprovisioned(); w.remove("StorageClass gp3") }, exitFound, []string{"no StorageClass gp3"}},
 		"no error yet":   {(*world).unprovisioned, exitUnderWay, []string{"waits for EC2 to create it", "this is slow"}},
 		"throttling":     {failing("Throttled: CreateVolume is throttled"), exitFound, []string{"(Throttled)", "throttling CreateVolume"}},
 		"an IAM action":  {failing("MissingPermission: EC2 refused CreateVolume: not authorized to perform: ec2:CreateTags"), exitFound, []string{"not allowed ec2:CreateTags."}},
 		"the peer's way": {failing("api error UnauthorizedOperation: operation error EC2: CreateVolume"), exitFound, []string{"not allowed ec2:CreateVolume."}},
 		"an unnamed one": {failing(`parameter "tpye" is not known; mend it`), exitFound, []string{"(Failed)", `failed: parameter "tpye" is not known.`}},
+		"a snapshot that is not ready": {func(w *world) {
+			failing("error getting handle for DataSource Type VolumeSnapshot by Name nightly: snapshot nightly is not Ready")(w)
+			w.put(claim, "spec: {dataSource: {kind: VolumeSnapshot, name: nightly}}")
+		}, exitUnderWay, []string{"waits for its source, VolumeSnapshot nightly", "kubectl describe -n shop volumesnapshot nightly"}},
 		"a typo": {func(w *world) {
 			w.unprovisioned()
 			w.warn(claim, "", "1m", "ProvisioningFailed", `rpc error: code = InvalidArgument desc = did you mean "type"?`)
@@ -148,7 +158,7 @@ func TestExplainTheAttachment(t *testing.T) {
 		"a volume with no tag": {func(w *world) {
 			w.ec2.UpdateVolume(w.words["$VOL"], func(v *ec2sim.Volume) { v.Tags = nil })
 			failing("MissingPermission: not authorized to perform: ec2:AttachVolume on resource: volume/$VOL")(w)
-		}, exitFound, []string{"lacks the tag", "aws ec2 create-tags --resources $VOL"}},
+		}, exitFound, []string{"lacks the tag", "aws ec2 create-tags --region us-east-1 --resources $VOL"}},
 		"a node in another zone": {func(w *world) {
 			w.unattached()
 			w.put("Node a", "metadata: {labels: {topology.kubernetes.io/zone: us-east-1c}}")
@@ -191,8 +201,23 @@ func TestExplainTheAttachment(t *testing.T) {
 			w.put(attachment, `metadata: {creationTimestamp: @ago(10s)}`)
 			w.warn(claim, "", "1m", "Throttled", "CreateVolume is throttled")
 		}, exitUnderWay, []string{"EC2 to attach it to a"}},
-		"a silent node":    {deadHolder(ec2sim.Running), exitFound, []string{"(NodeDead)", "$A is running", "Only once it is off", "(7m"}},
-		"a stopped node":   {deadHolder(ec2sim.Stopped), exitFound, []string{"$A is stopped", "Mark the node out of service", "kubectl taint node a"}},
+		"a silent node":  {deadHolder(ec2sim.Running), exitFound, []string{"(NodeDead)", "$A is running", "Only once it is off", "(7m"}},
+		"a stopped node": {deadHolder(ec2sim.Stopped), exitFound, []string{"$A is stopped", "Mark the node out of service", "kubectl taint node a"}},
+		"a hibernating one": {func(w *world) {
+			deadHolder(ec2sim.Stopped)(w)
+			w.ec2.UpdateInstance(w.words["$A"], func(i *ec2sim.Instance) { i.Hibernation = true })
+		}, exitFound, []string{"may be hibernating", "Only once it is terminated"}},
+		"whose name another has taken": {func(w *world) {
+			deadHolder(ec2sim.Stopped)(w)
+			w.put(attachment, "metadata: {annotations: {csi.alpha.kubernetes.io/node-id: $A}}")
+			w.put("Node a", `spec: {providerID: "aws:///us-east-1a/$B"}`)
+			w.run("explain", "pod/db", "--aws=off").want(exitFound, "passed to instance $B")
+		}, exitFound, []string{"passed to instance $B", "Only once both are off"}},
+		"why failover waits": {func(w *world) {
+			deadHolder(ec2sim.Stopped)(w)
+			w.warn("Node a", "", "40m", "FailoverHeld", "it is running")
+			w.warn("Node a", "", "3m", "FailoverHeld", "it is only stopped")
+		}, exitFound, []string{"Event FailoverHeld on the node", "it is only stopped"}},
 		"a deleted node":   {func(w *world) { w.moved(); w.remove("Node a") }, exitFound, []string{"Node a was deleted", "six minutes", "!kubectl taint"}},
 		"the pod's own":    {func(w *world) { w.put("Node a", silentNode) }, exitFound, []string{"(NodeDead)"}},
 		"detached by hand": {func(w *world) { w.must(w.ec2.Detach(w.words["$VOL"], w.words["$A"])) }, exitFound, []string{"(AttachmentLost)"}},
@@ -217,7 +242,15 @@ func TestExplainTheMount(t *testing.T) {
 		"another volume's error": {func(w *world) {
 			w.unmounted()
 			w.warn(pod, "a", "5s", "FailedMount", `for volume "config" : not found`)
-		}, exitUnderWay, nil},
+		}, exitFound, []string{"(OtherVolume)", `"config" : not found`}},
+		"another EBS volume's": {func(w *world) {
+			w.unmounted()
+			w.bind("logs", "pv2", "$VOL")
+			w.put("VolumeAttachment va2", "spec: {attacher: ebs.csi.aws.com, nodeName: a, source: {persistentVolumeName: pv2}}, status: {attached: true}")
+			w.put(pod, "spec: {volumes: [{name: w, persistentVolumeClaim: {claimName: logs}}, {name: v, persistentVolumeClaim: {claimName: data}}]}")
+			w.warn(pod, "a", "5s", "FailedMount", failedMount+"DiskRefused: x")
+		}, exitFound, []string{"blocked (DiskRefused)"}},
+		"an error that is no longer repeated": {func(w *world) { w.unmounted(); w.warn(claim, "a", "20m", "DiskRefused", "x") }, exitUnderWay, nil},
 		"an earlier pod's error": {func(w *world) {
 			w.putPod(pod, "a", "metadata: {creationTimestamp: @ago(5s)}")
 			w.warn(claim, "a", "1m", "DiskRefused", "x")
@@ -252,7 +285,8 @@ func TestExplainAClaim(t *testing.T) {
 			}
 			w.warn(pod, "", "1s", "FailedAttachVolume", `Multi-Attach error for volume "pv"`)
 		}, exitOK, []string{"nothing is wrong", "!it was so"}},
-		"a remark": {func(w *world) { w.warn(claim, "", "1m", "ValueCapped", "it gets 3000") }, exitOK, []string{"Also", "it gets 3000"}},
+		"a deleted PersistentVolume": {func(w *world) { w.put(pv, "metadata: {deletionTimestamp: @ago(1m)}") }, exitOK, []string{"deleted once the claim is"}},
+		"a remark":                   {func(w *world) { w.warn(claim, "", "1m", "ValueCapped", "it gets 3000") }, exitOK, []string{"Also", "it gets 3000"}},
 		"no pod yet": {func(w *world) { w.unprovisioned(); w.remove(pod); w.put(claim, "metadata: {annotations: null}") },
 			exitOK, []string{"made when a pod first uses"}},
 		"the waiting pod's view": {func(w *world) { w.putPod("Pod shop/next", "b", "") }, exitFound, []string{"Pod db on a uses"}},
@@ -298,10 +332,28 @@ func TestExplainWithOneNamespacesRights(t *testing.T) {
 	w.moved()
 	w.warn(pod, "", "1m", "FailedAttachVolume", `Multi-Attach error for volume "pv" Volume is already exclusively attached`)
 	w.run("explain", "pod/db").want(exitFound, "(AttachedElsewhere)")
+	w.warn(pod, "", "30s", "FailedAttachVolume", `Waiting for detach for volume "pv" Volume is already exclusively attached`)
+	w.run("explain", "pod/db").want(exitFound, "(AttachedElsewhere)", "Waiting for detach")
 	w.warn(claim, "a", "5s", "VolumeBusy", "in use")
 	w.run("explain", "pod/db").want(exitFound, "Node a cannot let go")
 	w.event("Normal", pod, "", "1s", "SuccessfulAttachVolume", `AttachVolume.Attach succeeded for volume "pv"`)
 	w.run("explain", "pod/db").want(exitUnderWay, "waits for b to mount it")
+}
+
+func TestExplainTellsScriptsWhenAVolumeIsInUse(t *testing.T) {
+	w := newWorld(t)
+	w.run("explain", "pvc/data", "-o", "yaml").want(exitOK, "kind: PersistentVolumeClaim\n", "\nstate: Done\n")
+	w.remove(pod, attachment)
+	w.run("explain", "pvc/data", "-o", "yaml").want(exitOK, "\nstate: Idle\n")
+}
+
+func TestSuggestedCommandGoesToTheSameCluster(t *testing.T) {
+	w := newWorld(t)
+	w.warn(claim, "a", "1m", "DeadMount", "x")
+	kubeconfig := filepath.Join(t.TempDir(), "it's $HOME")
+	w.must(os.Rename(os.Getenv("KUBECONFIG"), kubeconfig))
+	w.run("explain", "pod/db", "--context", "other", "-n", "shop", "--kubeconfig", kubeconfig, "--token=secret").want(exitFound,
+		"kubectl delete pod -n shop db --context=other '--kubeconfig="+filepath.Dir(kubeconfig)+`/it'\''s $HOME'`+"\n", "!secret")
 }
 
 func TestExplainDoesNotGuessWhenAReadFails(t *testing.T) {

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"time"
@@ -83,7 +84,7 @@ func (w *world) warn(object, node, ago, reason, message string) {
 func (w *world) event(kind, object, node, ago, reason, message string) {
 	o, _, _ := identify(object)
 	quoted := strconv.QuoteToASCII(message)
-	w.put(fmt.Sprint("Event shop/", len(w.objects["events"])), fmt.Sprintf(
+	w.put(fmt.Sprint("Event ", cmp.Or(o.GetNamespace(), "default"), "/", len(w.objects["events"])), fmt.Sprintf(
 		`type: %s, involvedObject: {kind: %s, uid: %s}, source: {host: %q}, firstTimestamp: @ago(%s), lastTimestamp: @ago(%[5]s), reason: %s, message: %s`,
 		kind, o.GetKind(), o.GetName(), node, ago, reason, quoted))
 }

@@ -5,8 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
+	"os"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -15,9 +16,6 @@ import (
 	"github.com/cleat/cleat/internal/plugin/terminal"
 	"github.com/cleat/cleat/internal/plugin/view"
 )
-
-// goneAfter is how long a cluster that is said to be gone gets to show otherwise.
-const goneAfter = 3 * time.Second
 
 func (a *app) orphansCommand() *cobra.Command {
 	var search orphans.Search
@@ -54,36 +52,37 @@ It needs AWS credentials. Unnamed does not mean unwanted: read the cautions befo
 		RunE:              a.run(func(ctx context.Context) error { return a.deleteOrphans(ctx, search, ids, yes) }),
 	}
 	remove.Flags().BoolVar(&yes, "yes", false, "Confirm without being asked")
+	remove.Flags().BoolVar(&search.TrustContext, "trust-context", false, "Delete although the cluster has no id, or does not answer, to confirm that they are unused")
 	command.AddCommand(remove)
 	return command
 }
 
 // prepare gives a search its cluster and its account.
-func (a *app) prepare(ctx context.Context, s *orphans.Search) error {
+func (a *app) prepare(ctx context.Context, s orphans.Search) (orphans.Search, error) {
 	cluster, _, err := a.connect()
 	if err == nil {
-		err = reach(ctx, cluster, s.Gone)
+		err = reach(ctx, cluster)
 	}
-	switch {
+	switch dial, _ := errors.AsType[*net.OpError](err); {
 	case err == nil:
 		s.Cluster = cluster
 	case !s.Gone:
-		return fmt.Errorf("%w; if the cluster no longer exists, pass --cluster-gone and --cluster-id", err)
+		return s, fmt.Errorf("%w; if the cluster no longer exists, pass --cluster-gone and --cluster-id", err)
+	case dial != nil && dial.Op == "dial":
+		s.Unreached = dial.Error()
+	case !errors.Is(err, errNoKubeconfig):
+		// An expired login or a busy server may hide a cluster that has taken the volumes over.
+		return s, fmt.Errorf("%w; mend that, or if no cluster has taken any of these over, pass --kubeconfig=%s", err, os.DevNull)
 	}
 	if s.Account, err = a.aws.Open(ctx, s.Cluster); err != nil {
-		return fmt.Errorf("orphans needs AWS, but %w", err)
+		return s, fmt.Errorf("orphans needs AWS, but %w", err)
 	}
-	return nil
+	return s, nil
 }
 
 // reach fails unless there is a cluster at the context's address.
-func reach(ctx context.Context, cluster *view.Cluster, gone bool) error {
+func reach(ctx context.Context, cluster *view.Cluster) error {
 	terminal.Doing(ctx, "Looking for the cluster")
-	if gone {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, goneAfter)
-		defer cancel()
-	}
 	err := cluster.Discovery().RESTClient().Get().AbsPath("/version").Do(ctx).Error()
 	// A cluster that turns us away is there all the same.
 	if apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err) {
@@ -94,7 +93,8 @@ func reach(ctx context.Context, cluster *view.Cluster, gone bool) error {
 
 func (a *app) listOrphans(ctx context.Context, s orphans.Search, headers bool) error {
 	listing, err := terminal.While(ctx, a.err, func(ctx context.Context) (orphans.Listing, error) {
-		if err := a.prepare(ctx, &s); err != nil {
+		s, err := a.prepare(ctx, s)
+		if err != nil {
 			return orphans.Listing{}, err
 		}
 		return s.Find(ctx)
@@ -104,7 +104,7 @@ func (a *app) listOrphans(ctx context.Context, s orphans.Search, headers bool) e
 	}
 	a.show(listing, listing.Notes, func(wide bool) {
 		if len(listing.Items) == 0 {
-			a.err.Line(terminal.Plain.Textf("No orphan in %s.", listing.Region))
+			a.err.Line(terminal.Plain.Textf("No orphan in %s. For PersistentVolumes that outlived their claim: kubectl cleat volumes -A", listing.Region))
 			return
 		}
 		listing.Print(a.out, wide, headers)
@@ -117,13 +117,18 @@ func (a *app) listOrphans(ctx context.Context, s orphans.Search, headers bool) e
 	return nil
 }
 
-func (a *app) deleteOrphans(ctx context.Context, s orphans.Search, ids []string, confirmed bool) error {
-	chosen, err := terminal.While(ctx, a.err, func(ctx context.Context) (orphans.Listing, error) {
-		if err := a.prepare(ctx, &s); err != nil {
-			return orphans.Listing{}, err
+func (a *app) deleteOrphans(ctx context.Context, asked orphans.Search, ids []string, confirmed bool) error {
+	var s orphans.Search
+	look := func(ctx context.Context) (_ orphans.Listing, err error) {
+		// A cluster that has answered once must answer again.
+		if s.Cluster == nil {
+			if s, err = a.prepare(ctx, asked); err != nil {
+				return orphans.Listing{}, err
+			}
 		}
 		return s.Choose(ctx, ids)
-	})
+	}
+	chosen, err := terminal.While(ctx, a.err, look)
 	if err != nil {
 		return err
 	}
@@ -134,7 +139,7 @@ func (a *app) deleteOrphans(ctx context.Context, s orphans.Search, ids []string,
 		return errors.New(`nothing was deleted: answer "yes", or pass --yes`)
 	}
 	// The question may have stood for an hour.
-	if chosen, err = terminal.While(ctx, a.err, func(ctx context.Context) (orphans.Listing, error) { return s.Choose(ctx, ids) }); err != nil {
+	if chosen, err = terminal.While(ctx, a.err, look); err != nil {
 		return fmt.Errorf("on a second look, %w", err)
 	}
 	for _, o := range chosen.Items {

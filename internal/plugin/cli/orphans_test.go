@@ -4,6 +4,7 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"strings"
 	"testing"
@@ -41,6 +42,8 @@ func TestOrphansCountsEveryWayOfNaming(t *testing.T) {
 	for name, c := range map[string]struct{ object, yaml, named string }{
 		"pre-provisioned, as typed": {"PersistentVolume x", `spec: {csi: {driver: ebs.csi.aws.com, volumeHandle: " $UPPER"}}`, "$LOST"},
 		"in-tree":                   {"PersistentVolume x", `spec: {awsElasticBlockStore: {volumeID: "aws:///$LOST"}}`, "$LOST"},
+		"with a last slash":         {"PersistentVolume x", `spec: {awsElasticBlockStore: {volumeID: "aws://us-east-1a/$LOST/"}}`, "$LOST"},
+		"an ARN":                    {"VolumeSnapshotContent x", `spec: {source: {snapshotHandle: "arn:aws:ec2:us-east-1::snapshot/$SNAP"}}`, "$SNAP"},
 		"Auto Mode":                 {"PersistentVolume x", "spec: {csi: {driver: ebs.csi.eks.amazonaws.com, volumeHandle: $LOST}}", "$LOST"},
 		"in a pod":                  {"Pod other/x", "spec: " + inline, "$LOST"},
 		"scaled to zero":            {"Deployment other/x", "spec: {template: {spec: " + inline + "}}", "$LOST"},
@@ -101,10 +104,41 @@ func TestOrphansKnowsWhichClusterItIsTalkingTo(t *testing.T) {
 
 	w.refuse["."] = http.StatusServiceUnavailable
 	w.run("orphans", "--cluster-id=prod").want(exitFailed, "--cluster-gone")
-	w.run("orphans", "--cluster-id=prod", "--cluster-gone", "--region=us-east-1").want(exitFound, "$LOST")
+	w.run("orphans", "--cluster-id=prod", "--cluster-gone", "--region=us-east-1").want(exitFailed, "--kubeconfig="+os.DevNull, "!$LOST")
+	w.run("orphans", "--cluster-id=prod", "--cluster-gone", "--region=us-east-1", "--context=typo").want(exitFailed, "typo", "!$LOST")
+	w.run("orphans", "--cluster-id=prod", "--cluster-gone", "--region=us-east-1", "--kubeconfig="+os.DevNull).want(exitFound, "$LOST")
+	closed := httptest.NewServer(nil)
+	closed.Close()
+	w.run("orphans", "--cluster-id=prod", "--cluster-gone", "--region=us-east-1", "--server="+closed.URL).want(exitFound, "$LOST", "Nothing answers at the current context")
+	w.run("orphans", "delete", "--yes", "$LOST", "--cluster-id=prod", "--cluster-gone", "--region=us-east-1", "--server="+closed.URL).want(exitFailed, "--trust-context")
 	w.must(os.Remove(os.Getenv("KUBECONFIG")))
 	w.run("orphans", "--cluster-id=prod", "--cluster-gone").want(exitFailed, "pass --region")
 	w.run("orphans", "--cluster-id=prod", "--cluster-gone", "--region=us-east-1").want(exitFound, "$LOST", "$VOL", "attached to $A")
+}
+
+func TestOrphansDeletesNothingOnAnIDThatTheClusterDoesNotConfirm(t *testing.T) {
+	for name, arrange := range map[string]func(*world){
+		"no id":         func(w *world) { w.put(controller, driverPod("ebs-csi-controller", "a", "")) },
+		"no controller": func(w *world) { w.remove(controller) },
+		"a variable": func(w *world) {
+			w.put(controller, driverPod("ebs-csi-controller", "a", `"--k8s-tag-cluster-id=$(ID)"`))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := withOrphans(t)
+			arrange(w)
+			w.run("orphans", "delete", "--yes", w.addVolume(map[string]string{"CSIVolumeName": "x"})).want(exitFailed)
+			w.run("orphans", "--cluster-id=prod").want(exitFound, "$SNAP", "Nothing confirms")
+			w.run("orphans", "delete", "--cluster-id=prod", "--yes", "$SNAP").want(exitFailed, "--trust-context")
+			if calls := w.ec2.Calls("DeleteVolume", "DeleteSnapshot"); len(calls) > 0 {
+				t.Fatalf("%s was sent", calls[0].Action)
+			}
+			w.run("orphans", "delete", "--cluster-id=prod", "--yes", "--trust-context", "$SNAP").want(exitOK, "$SNAP deleted")
+		})
+	}
+	w := withOrphans(t)
+	w.put("Pod kube-system/next", driverPod("ebs-csi-controller", "b", "--k8s-tag-cluster-id=next"))
+	w.run("orphans").want(exitFailed, `["next" "prod"]`)
 }
 
 // meanwhile is a user who answers only after something has happened.
@@ -116,6 +150,15 @@ type meanwhile struct {
 func (m meanwhile) Read(p []byte) (int, error) {
 	m.happen()
 	return m.Reader.Read(p)
+}
+
+func TestOrphansSecondLookNeedsTheClusterThatTheFirstHad(t *testing.T) {
+	w := withOrphans(t)
+	old, successor := w.addVolume(clusterTags("old", "x")), httptest.NewServer(w)
+	defer successor.Close()
+	w.runWith(meanwhile{successor.Close, strings.NewReader("yes\n")},
+		"orphans", "delete", old, "--cluster-id=old", "--cluster-gone", "--trust-context", "--region=us-east-1", "--server="+successor.URL).
+		want(exitFailed, "on a second look", "!"+old+" deleted")
 }
 
 func TestOrphansDeletesOnlyWhatIsListedConfirmedAndStillUnnamed(t *testing.T) {

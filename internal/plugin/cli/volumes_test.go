@@ -22,10 +22,13 @@ func TestVolumesStates(t *testing.T) {
 		"data - gp3 1Gi - - - Pending":         (*world).unprovisioned,
 		"Lost":                                 func(w *world) { w.remove(pv); w.put(claim, "status: {phase: Lost}") },
 		"Missing":                              func(w *world) { w.put(pv, "spec: {csi: {volumeHandle: vol-0000000000000dead}}") },
-		"$VOL io2":                             func(w *world) { w.ec2.UpdateVolume(w.words["$VOL"], func(v *ec2sim.Volume) { v.Type = "io2" }) },
-		"data $VOL":                            func(w *world) { w.put(pv, `spec: {csi: null, awsElasticBlockStore: {volumeID: "aws:///$VOL"}}`) },
-		"No EBS volume in namespace shop":      func(w *world) { w.put(pv, "spec: {csi: {driver: efs.csi.aws.com}}") },
-		"data - gp3 1Gi - - - Bound":           func(w *world) { w.refuse["persistentvolumes\\b"] = http.StatusForbidden },
+		"a Attached\n": func(w *world) { // too new for EC2 to be sure, though its claim is old
+			w.put(pv, "metadata: {creationTimestamp: @ago(2s)}, spec: {csi: {volumeHandle: vol-0000000000000dead}}")
+		},
+		"$VOL io2":                        func(w *world) { w.ec2.UpdateVolume(w.words["$VOL"], func(v *ec2sim.Volume) { v.Type = "io2" }) },
+		"data $VOL":                       func(w *world) { w.put(pv, `spec: {csi: null, awsElasticBlockStore: {volumeID: "aws:///$VOL"}}`) },
+		"No EBS volume in namespace shop": func(w *world) { w.put(pv, "spec: {csi: {driver: efs.csi.aws.com}}") },
+		"data - gp3 1Gi - - - Bound":      func(w *world) { w.refuse["persistentvolumes\\b"] = http.StatusForbidden },
 	} {
 		t.Run(want, func(t *testing.T) {
 			w := newWorld(t)

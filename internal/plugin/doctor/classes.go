@@ -3,11 +3,14 @@ package doctor
 import (
 	"context"
 	"maps"
+	"slices"
 	"strings"
 
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/cleat/cleat/internal/keys"
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/plugin/terminal"
 	"github.com/cleat/cleat/internal/plugin/view"
 	"github.com/cleat/cleat/pkg/volume"
@@ -60,26 +63,55 @@ func readClass(values map[string]string) (r reading, err error) {
 	if r.class, err = volume.ParseClass(withoutSidecarKeys(values), nil); err != nil {
 		return r, err
 	}
-	filesystem, err := volume.ParseFilesystem(values[sidecarPrefix+"fstype"])
+	filesystem, err := volume.ParseFilesystem(values[keys.ParameterFilesystem])
 	if err != nil {
 		return r, err
 	}
 	return r, r.class.Attributes.Check(filesystem)
 }
 
-const sidecarPrefix = "csi.storage.k8s.io/"
-
 // withoutSidecarKeys drops what the sidecars keep for themselves, such as the names of Secrets.
 func withoutSidecarKeys(values map[string]string) map[string]string {
 	values = maps.Clone(values)
-	maps.DeleteFunc(values, func(key, _ string) bool { return strings.HasPrefix(key, sidecarPrefix) })
+	maps.DeleteFunc(values, func(key, _ string) bool { return strings.HasPrefix(key, keys.SidecarPrefix) })
 	return values
+}
+
+// objection says why a class would fail for every claim or snapshot, or returns nil.
+func (e *exam) objection(ctx context.Context, p parameters) error {
+	r, err := p.read(p.values)
+	if err != nil {
+		return err
+	}
+	// A template's result depends on the claim, so only its key and its syntax can be checked.
+	tagging, _ := e.tagging()
+	tagging.Extra = map[string]string{}
+	for key, value := range p.values {
+		if tag, template, _ := strings.Cut(value, "="); isTagSpecification(key) {
+			tagging.Extra[strings.TrimSpace(tag)] = template
+		}
+	}
+	if err := tagging.Check(); err != nil || r.class.Type == "" {
+		return err
+	}
+	// What IOPS and throughput are possible depends on the size.
+	for _, gib := range []int64{16384, 1024} {
+		request := volume.Request{Class: r.class, Capacity: volume.Capacity{Required: gib * volume.GiB}}
+		if _, err = request.Spec(ctx, volume.Tagging{WarnOnInvalid: true}); volume.KindOf(err) != volume.OutOfRange {
+			break
+		}
+	}
+	return err
+}
+
+func isTagSpecification(key string) bool {
+	return strings.HasPrefix(strings.ToLower(strings.TrimSpace(key)), "tagspecification")
 }
 
 func (e *exam) checkClasses(ctx context.Context) {
 	all, sound := e.allParameters(ctx), 0
 	for _, p := range all {
-		if _, err := p.read(p.values); err != nil {
+		if err := e.objection(ctx, p); err != nil {
 			e.say(Problem, "Cleat refuses %s: %s", p.object, volume.NoticeOf(err).Message).Next =
 				"Parameters cannot be edited: delete the class and create it again. Existing volumes are not affected."
 		} else {
@@ -92,6 +124,15 @@ func (e *exam) checkClasses(ctx context.Context) {
 	if len(e.classes) == 0 {
 		e.say(Warning, "No StorageClass names %s.", volume.DriverName).Next = "Create one, unless all your volumes are made beforehand."
 	}
+
+	var classless []string
+	for _, claim := range e.claims {
+		named := func(class *storagev1.StorageClass) bool { return class.Name == view.ClassName(claim) }
+		if kube.ProvisionerOf(claim) == volume.DriverName && !slices.ContainsFunc(e.classes, named) {
+			classless = append(classless, claim.Namespace+"/"+claim.Name)
+		}
+	}
+	e.list(Warning, classless, "These claims cannot grow, because their StorageClass is gone", "Create it again, with allowVolumeExpansion: true.")
 
 	zones := map[string]bool{}
 	for _, node := range e.nodes {

@@ -3,6 +3,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -55,6 +56,8 @@ type exam struct {
 	aws    account.Options
 	area   string
 	report Report
+	// failure ends the command, where a check that was insisted on could not be made.
+	failure error
 }
 
 // Examine runs every check. It changes nothing.
@@ -74,7 +77,7 @@ func Examine(ctx context.Context, api *view.Cluster, aws account.Options) (Repor
 		e.area = area.name
 		area.check(ctx)
 	}
-	return e.report, ctx.Err()
+	return e.report, cmp.Or(ctx.Err(), e.failure)
 }
 
 // say records a finding, and returns it so that a next step can be added.

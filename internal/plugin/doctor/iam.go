@@ -3,6 +3,7 @@ package doctor
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"maps"
 	"path"
 	"slices"
@@ -25,13 +26,14 @@ const (
 
 // optionalActions are needed only by a feature that a cluster may never use.
 var optionalActions = map[string]string{
-	"ec2:CopyVolumes":                "clones",
-	"ec2:CreateTags":                 "changing a volume's tags",
-	"ec2:DeleteTags":                 "removing a volume's tags",
-	"ec2:LockSnapshot":               "snapshot locks",
-	"ec2:EnableFastSnapshotRestores": "fast snapshot restore",
-	"ec2:DescribeVolumeStatus":       "blockAttachUntilInitialized",
-	"ec2:DescribeInstanceTypes":      "spreading volumes over an instance's EBS cards",
+	"ec2:CopyVolumes":                  "clones",
+	"ec2:CreateVolume from a snapshot": "restores",
+	"ec2:CreateTags":                   "changing a volume's tags",
+	"ec2:DeleteTags":                   "removing a volume's tags",
+	"ec2:LockSnapshot":                 "snapshot locks",
+	"ec2:EnableFastSnapshotRestores":   "fast snapshot restore",
+	"ec2:DescribeVolumeStatus":         "blockAttachUntilInitialized",
+	"ec2:DescribeInstanceTypes":        "spreading volumes over an instance's EBS cards",
 }
 
 func (e *exam) checkIAM(ctx context.Context) {
@@ -62,20 +64,22 @@ func (e *exam) checkIAM(ctx context.Context) {
 }
 
 func (e *exam) notTried(err error) {
-	result := Skipped
 	if e.aws.Mode == account.On {
-		result = Problem
+		e.failure = fmt.Errorf("no IAM action could be tried: %s", account.Complaint(err))
 	}
-	e.say(result, "No IAM action was tried: %s.", account.Complaint(err))
+	e.say(Skipped, "No IAM action was tried: %s.", account.Complaint(err))
 }
 
-// sayWhose returns what a refusal amounts to: only a warning if the credentials are known not to be the controller's.
+// sayWhose returns what a refusal amounts to: a problem only if the credentials are known to speak for the controller.
 func (e *exam) sayWhose(ctx context.Context, caller, region string) Result {
 	const tried = "Dry runs were made in %s with your credentials, as %s"
 	role := e.controllerRole(ctx)
 	switch {
 	case role == "":
 		e.say(OK, tried+". They speak for the controller only if it has the same policy.", region, caller)
+		if e.aws.Mode != account.On {
+			return Warning
+		}
 	case isSessionOf(caller, role):
 		e.say(OK, tried+", which is the controller's role.", region, caller)
 	default:
@@ -114,7 +118,7 @@ func (e *exam) rehearsal(ctx context.Context, a *account.Account) (r cloud.Rehea
 	}
 	var ids []volume.ID
 	for _, pv := range e.volumes {
-		if id, _ := kube.VolumeID(&pv.Spec); id.Valid() && pv.Annotations["pv.kubernetes.io/provisioned-by"] == volume.DriverName && len(ids) < candidates {
+		if id, _ := kube.VolumeID(&pv.Spec); id.Valid() && kube.ProvisionedBy(pv) == volume.DriverName && len(ids) < candidates {
 			ids = append(ids, id)
 		}
 	}
@@ -122,7 +126,7 @@ func (e *exam) rehearsal(ctx context.Context, a *account.Account) (r cloud.Rehea
 	found, _ := a.Volumes(ctx, ids)
 	for _, id := range ids {
 		if v := found[id]; v.State == volume.InUse || v.State == volume.Available {
-			r.Volume, r.Zone = id, v.Zone
+			r.Volume, r.Zone = v, v.Zone
 			break
 		}
 	}
@@ -141,7 +145,7 @@ func (e *exam) rehearsal(ctx context.Context, a *account.Account) (r cloud.Rehea
 
 func (e *exam) reportPermissions(permissions []cloud.Permission, refusal Result) {
 	const allow = "Allow them in the role's policy, as deploy/iam/policy.json does. If they are there, the policy wants a tag that is missing."
-	var allowed, denied, optional []string
+	var allowed, denied, optional, features []string
 	untried := map[string][]string{}
 	for _, p := range permissions {
 		feature, isOptional := optionalActions[p.Action]
@@ -153,7 +157,7 @@ func (e *exam) reportPermissions(permissions []cloud.Permission, refusal Result)
 		case volume.ReasonOf(p.Err) != volume.MissingPermission:
 			e.say(Skipped, "The dry run of %s gave no verdict: %s.", p.Action, account.Complaint(p.Err))
 		case isOptional:
-			optional = append(optional, p.Action+" (for "+feature+")")
+			optional, features = append(optional, p.Action), append(features, p.Action+" (for "+feature+")")
 		default:
 			denied = append(denied, p.Action)
 		}
@@ -166,7 +170,7 @@ func (e *exam) reportPermissions(permissions []cloud.Permission, refusal Result)
 		c.Next, c.Objects = allow, denied
 	}
 	if len(optional) > 0 {
-		c := e.say(Warning, "Not allowed: %s.", strings.Join(optional, ", "))
+		c := e.say(Warning, "Not allowed: %s.", strings.Join(features, ", "))
 		c.Next, c.Objects = "Allow those that you need, as deploy/iam/policy.json does.", optional
 	}
 	for _, lacks := range slices.Sorted(maps.Keys(untried)) {

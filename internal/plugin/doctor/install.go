@@ -11,19 +11,25 @@ import (
 	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/utils/ptr"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/plugin/terminal"
 	"github.com/cleat/cleat/internal/plugin/view"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
-// oldestKubernetes is the chart's kubeVersion.
-var oldestKubernetes = version.MajorMinor(1, 33)
+var (
+	// oldestKubernetes is the chart's kubeVersion.
+	oldestKubernetes = version.MajorMinor(1, 33)
+	// Before mutableLimits the API server drops a field of the CSIDriver, unless a feature gate is set.
+	mutableLimits = version.MajorMinor(1, 35)
+)
 
 const installAdvice = "Install Cleat: see docs/install.md."
 
 func (e *exam) checkInstall(ctx context.Context) {
-	if running, err := version.ParseGeneric(e.version); err == nil && running.LessThan(oldestKubernetes) {
+	running, err := version.ParseGeneric(e.version)
+	if err == nil && running.LessThan(oldestKubernetes) {
 		e.say(Problem, "Kubernetes %s is older than %s, which Cleat needs.", e.version, oldestKubernetes).Next = "Upgrade the cluster."
 	} else {
 		e.say(OK, "Kubernetes %s is supported.", e.version)
@@ -33,9 +39,12 @@ func (e *exam) checkInstall(ctx context.Context) {
 		e.say(Problem, "There is no CSIDriver %s.", volume.DriverName).Next = installAdvice
 	case !ptr.Deref(e.driver.Spec.AttachRequired, true):
 		e.say(Problem, "The CSIDriver has attachRequired: false, so no volume is ever attached.").Next = "Delete the CSIDriver and apply the install again."
+	case err == nil && running.AtLeast(mutableLimits) && e.driver.Spec.NodeAllocatableUpdatePeriodSeconds == nil:
+		e.say(Warning, "The CSIDriver has no nodeAllocatableUpdatePeriodSeconds, so kubelet never reads a node's attach limit again.").Next =
+			"Apply the install again: an older Kubernetes drops that field."
 	}
 	if len(e.controllers) == 0 {
-		e.say(Problem, "No namespace has a pod of %s.", view.Controller).Next = installAdvice + " If it is installed, scale the Deployment up."
+		e.say(Problem, "No namespace has a pod of %s.", keys.AppController).Next = installAdvice + " If it is installed, scale the Deployment up."
 		return
 	}
 	e.checkPods(ctx, "controller", e.controllers)
@@ -130,7 +139,7 @@ func (e *exam) checkNodes(ctx context.Context) {
 			podless = append(podless, node.Name)
 		case !e.registered(node):
 			unregistered = append(unregistered, node.Name)
-		case slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == volume.DriverName+"/agent-not-ready" }):
+		case slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == keys.StartupTaint }):
 			tainted = append(tainted, node.Name)
 		default:
 			fine++
@@ -145,7 +154,7 @@ func (e *exam) checkNodes(ctx context.Context) {
 	if fine > 0 {
 		e.say(OK, "The driver is registered with kubelet on %d of %s.", fine+len(tainted), terminal.Count(len(e.nodes)-others, "node"))
 	}
-	e.list(Problem, podless, "No node plugin runs on", "Check the tolerations, nodeSelector and affinity of the DaemonSet "+view.NodePlugin+".")
+	e.list(Problem, podless, "No node plugin runs on", "Check the tolerations, nodeSelector and affinity of the DaemonSet "+keys.AppNodePlugin+".")
 	e.list(Problem, unregistered, "The node plugin has not registered with kubelet on", "Read its log there, and check that --kubelet-registration-path is under kubelet's root directory.")
 	e.list(Warning, tainted, "The start-up taint is still on", "Read the node plugin's log there; it removes the taint unless DISABLE_TAINT_WATCHER is set.")
 	e.list(Warning, down, "Not ready, and so not checked", "kubectl cleat explain tells what a pod there waits for.")

@@ -10,6 +10,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/plugin/view"
 	"github.com/cleat/cleat/pkg/volume"
@@ -24,6 +25,7 @@ type cluster struct {
 	csiNodes                 map[string]*storagev1.CSINode
 	classes                  []*storagev1.StorageClass
 	attributeClasses         []*storagev1.VolumeAttributesClass
+	attributesServed         bool
 	volumes                  []*corev1.PersistentVolume
 	claims                   []*corev1.PersistentVolumeClaim
 
@@ -45,10 +47,10 @@ func read(ctx context.Context, api *view.Cluster) (*cluster, error) {
 		if err == nil {
 			c.driver = driver
 		}
-		return view.UnlessNotServed(err)
+		return kube.IgnoreNotFound(err)
 	})
-	group.Go(func() (err error) { c.controllers, err = api.DriverPods(ctx, view.Controller, ""); return err })
-	group.Go(func() (err error) { c.nodePlugins, err = api.DriverPods(ctx, view.NodePlugin, ""); return err })
+	group.Go(func() (err error) { c.controllers, err = api.DriverPods(ctx, keys.AppController, ""); return err })
+	group.Go(func() (err error) { c.nodePlugins, err = api.DriverPods(ctx, keys.AppNodePlugin, ""); return err })
 	group.Go(func() (err error) {
 		c.csiNodes, err = view.ByName[*storagev1.CSINode](ctx, "CSINodes", storage.CSINodes())
 		return err
@@ -57,8 +59,12 @@ func read(ctx context.Context, api *view.Cluster) (*cluster, error) {
 	group.Go(collect(ctx, &c.nodes, "nodes", core.Nodes(), nil))
 	group.Go(collect(ctx, &c.claims, "claims", core.PersistentVolumeClaims(""), nil))
 	group.Go(collect(ctx, &c.classes, "StorageClasses", storage.StorageClasses(), view.Provisions))
-	group.Go(collect(ctx, &c.attributeClasses, "VolumeAttributesClasses", storage.VolumeAttributesClasses(),
-		func(class *storagev1.VolumeAttributesClass) bool { return class.DriverName == volume.DriverName }))
+	group.Go(func() error {
+		err := collect(ctx, &c.attributeClasses, "VolumeAttributesClasses", storage.VolumeAttributesClasses(),
+			func(class *storagev1.VolumeAttributesClass) bool { return class.DriverName == volume.DriverName })()
+		c.attributesServed = err == nil
+		return kube.IgnoreNotFound(err)
+	})
 	group.Go(collect(ctx, &c.volumes, "PersistentVolumes", core.PersistentVolumes(), func(pv *corev1.PersistentVolume) bool {
 		_, ours := kube.VolumeID(&pv.Spec)
 		return ours
@@ -69,11 +75,11 @@ func read(ctx context.Context, api *view.Cluster) (*cluster, error) {
 // collect lists into a slice the objects that keep accepts, or all if it is nil.
 func collect[T, L runtime.Object](ctx context.Context, into *[]T, kind string, client view.Lister[L], keep func(T) bool) func() error {
 	return func() error {
-		return view.UnlessNotServed(view.Each(ctx, kind, client, view.Everything, func(object T) {
+		return view.Each(ctx, kind, client, view.Everything, func(object T) {
 			if keep == nil || keep(object) {
 				*into = append(*into, object)
 			}
-		}))
+		})
 	}
 }
 
@@ -82,5 +88,5 @@ func (c *cluster) readSnapshots(ctx context.Context, api *view.Cluster) (err err
 		c.snapshots, err = api.SnapshotContents(ctx)
 	}
 	c.snapshotCRDs = !apierrors.IsNotFound(err)
-	return view.UnlessNotServed(err)
+	return kube.IgnoreNotFound(err)
 }

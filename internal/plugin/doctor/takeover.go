@@ -8,7 +8,9 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/plugin/view"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -23,6 +25,7 @@ func (e *exam) checkTakeover(ctx context.Context) {
 	e.checkNodeKinds()
 	e.checkPeerPods()
 	e.checkModifier()
+	e.checkBetaAttributes()
 	if len(e.report.Checks) == before {
 		e.say(OK, "Cleat and aws-ebs-csi-driver treat these nodes, volumes and flags alike, and read the valid classes alike.")
 	}
@@ -38,7 +41,7 @@ func (e *exam) checkSpelling(p parameters) {
 		value := p.values[key]
 		tag, tagValue, isTag := strings.Cut(value, "=")
 		switch {
-		case key != strings.TrimSpace(key) || (p.caseMatters && !peerKnows(key)):
+		case key != strings.TrimSpace(key) || ((p.caseMatters || isTagSpecification(key)) && !peerKnows(key)):
 			e.say(Warning, "%s has the key %q, which Cleat accepts and aws-ebs-csi-driver refuses.", p.object, key).Next =
 				"Claims that wait for this class go ahead under Cleat. To keep the way back open, spell the key as the reference does."
 		case value != "true" && strings.EqualFold(strings.TrimSpace(value), "true"):
@@ -54,7 +57,7 @@ func (e *exam) checkSpelling(p parameters) {
 	}
 }
 
-// peerKnows reports whether a key of a VolumeAttributesClass has the letter case that aws-ebs-csi-driver wants.
+// peerKnows reports whether a tag's key, or any of a VolumeAttributesClass, has the letter case that aws-ebs-csi-driver wants.
 func peerKnows(key string) bool {
 	return slices.Contains([]string{"type", "volumeType", "iops", "throughput", "iopspergb", "allowautoiopsincreaseonmodify"}, key) ||
 		strings.HasPrefix(key, "tagSpecification") || strings.HasPrefix(key, "tagDeletion")
@@ -138,4 +141,16 @@ func (e *exam) checkModifier() {
 		}
 	}
 	e.list(Warning, annotated, "Cleat ignores the annotations that set a type, IOPS or throughput on these claims", instead)
+}
+
+// checkBetaAttributes is for Kubernetes 1.33, where only aws-ebs-csi-driver's own sidecars read the beta API.
+func (e *exam) checkBetaAttributes() {
+	var naming []string
+	for _, claim := range e.claims {
+		if ptr.Deref(claim.Spec.VolumeAttributesClassName, "") != "" && kube.ProvisionerOf(claim) == volume.DriverName && !e.attributesServed {
+			naming = append(naming, claim.Namespace+"/"+claim.Name)
+		}
+	}
+	e.list(Problem, naming, "This Kubernetes has VolumeAttributesClasses only in beta, which Cleat ignores, for new volumes too. These claims name one",
+		"Upgrade to Kubernetes 1.34 first.")
 }

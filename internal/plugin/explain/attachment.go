@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/plugin/account"
 	"github.com/cleat/cleat/internal/plugin/terminal"
 	"github.com/cleat/cleat/internal/plugin/view"
@@ -21,7 +22,7 @@ func (f *facts) attachmentStep() Step {
 	case f.pod != nil && f.pod.Status.Reason == "VolumeAttachmentLimitExceeded":
 		evidence := Evidence{Source: "The pod's status", Message: f.pod.Status.Message}
 		return f.blame(Step{Detail: "kubelet has given the pod up"}, signal{volume.InstanceFull, evidence}, f.target())
-	case f.pod == nil || view.Finished(f.pod):
+	case f.pod == nil || kube.Finished(f.pod):
 		return f.unused()
 	case f.target() == "":
 		return f.scheduling()
@@ -87,10 +88,10 @@ func (f *facts) attached(va *storagev1.VolumeAttachment, n *node) Step {
 		return step
 	}
 	step.Detail = fmt.Sprintf("on %s, says Kubernetes, but EC2 disagrees", n.name)
-	if s, ok := f.current(warnings(f.claimEvents, changed, attachmentLost)); ok {
+	if s, ok := f.current(warnings(f.claimEvents, changed, volume.AttachmentLost)); ok {
 		step.Evidence = &s.Evidence
 	}
-	return step.blocked(attachmentLost, advice{
+	return step.blocked(volume.AttachmentLost, advice{
 		cause:   fmt.Sprintf("The volume was detached from %s outside Kubernetes.", n.instance),
 		next:    "Find out who did, and why. With --drift-repair=act Cleat attaches it again once it is free. Then restart the pod:",
 		command: fmt.Sprintf("kubectl delete pod -n %s %s", f.namespace, f.pod.Name),
@@ -123,7 +124,7 @@ func (f *facts) waits(since time.Time) []signal {
 
 func (f *facts) unregistered(step Step, n *node) Step {
 	step.Evidence = n.plugin
-	return f.blame(step, signal{reason: nodeNotRegistered}, n.name)
+	return f.blame(step, signal{reason: volume.NodeNotRegistered}, n.name)
 }
 
 // attachmentByEvents is for a user who may not read VolumeAttachments.
@@ -187,36 +188,4 @@ func firstSeen(events []*corev1.Event, since time.Time, reason volume.Reason) (f
 		}
 	}
 	return first
-}
-
-// deadNode never advises taking a volume from an instance that may still write to it.
-func (f *facts) deadNode(step Step, n *node) Step {
-	instance := prefixed("instance ", string(n.instance), "its instance")
-	a := advice{cause: fmt.Sprintf("Node %s has the volume and has stopped reporting", n.name)}
-	if n.gone {
-		a.cause = fmt.Sprintf("Node %s was deleted while it had the volume", n.name)
-	} else {
-		ready := view.Readiness(n.object)
-		step.Since = ready.LastTransitionTime.Time
-		step.Evidence = &Evidence{Source: "The Ready condition of " + n.name, Time: step.Since, Message: ready.Message}
-	}
-	off := n.state == volume.InstanceTerminated || n.state == volume.InstanceStopped
-	if n.state != "" {
-		a.cause += fmt.Sprintf("; EC2 says that %s is %s", instance, n.state)
-	}
-	a.cause += "."
-
-	taint := fmt.Sprintf("kubectl taint node %s %s=nodeshutdown:NoExecute", n.name, corev1.TaintNodeOutOfService)
-	switch {
-	case n.gone:
-		a.next = fmt.Sprintf("Kubernetes detaches the volume by itself after six minutes. Make sure that %s is off by then, or it may lose writes.", instance)
-	case slices.ContainsFunc(n.object.Spec.Taints, func(t corev1.Taint) bool { return t.Key == corev1.TaintNodeOutOfService }):
-		a.next = "Wait: the node is marked out of service, so Kubernetes removes its pods and detaches their volumes."
-	case off:
-		a.next, a.command = "Mark the node out of service, which frees its volumes. With --failover=act Cleat does so once an instance is terminated:", taint
-	default:
-		a.next = fmt.Sprintf("Bring the node back, or stop or terminate %s. Only once it is off, since it may still be writing, free its volumes:", instance)
-		a.command = taint
-	}
-	return step.blocked(nodeDead, a)
 }

@@ -5,25 +5,25 @@ import (
 	"regexp"
 	"strings"
 
+	"github.com/cleat/cleat/internal/keys"
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/plugin/view"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
 // The causes that no error of the plugins names: the state of the objects shows them.
 const (
-	claimMissing      volume.Reason = "ClaimMissing"
-	claimDeleted      volume.Reason = "ClaimDeleted"
-	classMissing      volume.Reason = "ClassMissing"
-	noVolumeToBind    volume.Reason = "NoVolumeToBind"
-	volumeMissing     volume.Reason = "VolumeMissing"
-	unschedulable     volume.Reason = "Unschedulable"
-	nodeDead          volume.Reason = "NodeDead"
-	nodeNotRegistered volume.Reason = "NodeNotRegistered"
-	attachmentLost    volume.Reason = "AttachmentLost"
-	controllerDown    volume.Reason = "ControllerDown"
-	anotherController volume.Reason = "AnotherController"
-	invalidRequest    volume.Reason = "InvalidRequest"
-	otherFailure      volume.Reason = "Failed"
+	claimMissing   volume.Reason = "ClaimMissing"
+	claimDeleted   volume.Reason = "ClaimDeleted"
+	classMissing   volume.Reason = "ClassMissing"
+	noVolumeToBind volume.Reason = "NoVolumeToBind"
+	volumeMissing  volume.Reason = "VolumeMissing"
+	unschedulable  volume.Reason = "Unschedulable"
+	nodeDead       volume.Reason = "NodeDead"
+	controllerDown volume.Reason = "ControllerDown"
+	invalidRequest volume.Reason = "InvalidRequest"
+	otherVolume    volume.Reason = "OtherVolume"
+	otherFailure   volume.Reason = "Failed"
 )
 
 // advice is a cause in one sentence, and what to do about it. Its {words} are filled in from the facts and the error.
@@ -122,7 +122,7 @@ var causes = map[volume.Reason]advice{
 		cause: "The EBS volume {volume} does not exist in the cluster's account and region.",
 		next:  "If it was deleted, restore a snapshot into a new claim. If the PersistentVolume was written by hand, check its volumeHandle.",
 	},
-	nodeNotRegistered: {
+	volume.NodeNotRegistered: {
 		cause:   "The node plugin has not registered with kubelet on {node}.",
 		next:    "Get its pod running there; the volume follows by itself. To check every node:",
 		command: doctor,
@@ -132,7 +132,7 @@ var causes = map[volume.Reason]advice{
 		next:    "Get a controller running; the volume follows by itself. To check the install:",
 		command: doctor,
 	},
-	anotherController: {
+	volume.AnotherController: {
 		cause: "A second controller for " + volume.DriverName + " runs in another namespace, and Cleat does nothing while it does.",
 		next:  "Remove that one, or scale it to zero.",
 	},
@@ -150,7 +150,7 @@ var causes = map[volume.Reason]advice{
 var untagged = advice{
 	cause:   "The controller's IAM role is not allowed {action} on this volume, which lacks the tag that the usual policy wants.",
 	next:    "Tag the volume, or widen the policy. The call is retried by itself.",
-	command: "aws ec2 create-tags --resources {volume} --tags Key=" + volume.TagManaged + ",Value=true",
+	command: "aws ec2 create-tags --region {region} --resources {volume} --tags Key=" + keys.TagManaged + ",Value=true",
 }
 
 var (
@@ -175,7 +175,7 @@ func (f *facts) blame(step Step, s signal, node string) Step {
 		action = "ec2:" + call
 	}
 	a := causes[s.reason]
-	if s.reason == volume.MissingPermission && f.ebs != nil && f.ebs.Tags[volume.TagManaged] == "" && strings.Contains(s.Message, string(f.id)) {
+	if s.reason == volume.MissingPermission && f.ebs != nil && f.ebs.Tags[keys.TagManaged] == "" && strings.Contains(s.Message, string(f.id)) {
 		a = untagged
 	}
 	words := strings.NewReplacer(
@@ -187,7 +187,7 @@ func (f *facts) blame(step Step, s signal, node string) Step {
 		"{key}", prefixed("the KMS key ", f.kmsKey(), "the KMS key"),
 		"{zone}", cmp.Or(f.zone(), "one zone"),
 		"{volume}", cmp.Or(string(f.id), "of "+f.pvName()),
-		"{node}", node, "{namespace}", f.namespace, "{pod}", f.podName(), "{pods}", strings.Join(f.usersOn(node), " "),
+		"{region}", f.region, "{node}", node, "{namespace}", f.namespace, "{pod}", f.podName(), "{pods}", strings.Join(f.usersOn(node), " "),
 	)
 	return step.blocked(s.reason, advice{words.Replace(a.cause), words.Replace(a.next), words.Replace(a.command)})
 }
@@ -195,6 +195,19 @@ func (f *facts) blame(step Step, s signal, node string) Step {
 func (step Step) blocked(reason volume.Reason, a advice) Step {
 	step.State, step.Reason, step.Cause, step.Next, step.Command = Blocked, reason, a.cause, a.next, a.command
 	return step
+}
+
+var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
+
+// shellWords spells words as a shell reads them, each with a space before it.
+func shellWords(words []string) (text string) {
+	for _, word := range words {
+		if !plainWord.MatchString(word) {
+			word = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+		}
+		text += " " + word
+	}
+	return text
 }
 
 func firstClause(message string) string {
@@ -236,7 +249,7 @@ func (f *facts) usersOn(node string) (names []string) {
 			names = append(names, pod.Name)
 		}
 	}
-	if len(names) == 0 && f.target() == node && f.pod != nil && f.pod.DeletionTimestamp == nil && !view.Finished(f.pod) {
+	if len(names) == 0 && f.target() == node && f.pod != nil && f.pod.DeletionTimestamp == nil && !kube.Finished(f.pod) {
 		return []string{f.pod.Name}
 	}
 	return names

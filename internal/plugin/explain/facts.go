@@ -1,15 +1,16 @@
 package explain
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/cleat/cleat/internal/inventory"
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/plugin/account"
 	"github.com/cleat/cleat/internal/plugin/view"
 	"github.com/cleat/cleat/pkg/volume"
@@ -20,6 +21,8 @@ type facts struct {
 	namespace string
 	claimName string // empty for a volume that is written into its pod
 	id        volume.ID
+	// kubectlFlags and region go into the commands that are suggested.
+	kubectlFlags, region string
 
 	claim                                 *corev1.PersistentVolumeClaim
 	class                                 *storagev1.StorageClass
@@ -50,17 +53,9 @@ type node struct {
 	// plugin says why the node plugin has not registered.
 	plugin   *Evidence
 	instance volume.InstanceID
-	state    volume.InstanceState // empty unless EC2 showed it
-}
-
-func claimOf(pod *corev1.Pod, v corev1.Volume) string {
-	switch {
-	case v.PersistentVolumeClaim != nil:
-		return v.PersistentVolumeClaim.ClaimName
-	case v.Ephemeral != nil:
-		return pod.Name + "-" + v.Name
-	}
-	return ""
+	ec2      volume.Instance // zero unless EC2 showed it
+	// events are read only for a silent node.
+	events []*corev1.Event
 }
 
 // foreign reports whether the volume is known to be another driver's.
@@ -71,7 +66,7 @@ func (f *facts) foreign() bool {
 	case f.class != nil:
 		return !view.Provisions(f.class)
 	case f.claim != nil:
-		provisioner := f.claim.Annotations["volume.kubernetes.io/storage-provisioner"]
+		provisioner := kube.ProvisionerOf(f.claim)
 		return provisioner != "" && provisioner != volume.DriverName
 	}
 	return false
@@ -80,9 +75,15 @@ func (f *facts) foreign() bool {
 // is reports whether one of a pod's volumes is this one.
 func (f *facts) is(pod *corev1.Pod, v corev1.Volume) bool {
 	if inline := v.AWSElasticBlockStore; inline != nil {
-		return view.CleanID[volume.ID](inline.VolumeID) == f.id
+		return kube.HandleID[volume.ID](inline.VolumeID) == f.id
 	}
-	return f.claimName != "" && claimOf(pod, v) == f.claimName
+	return f.claimName != "" && kube.ClaimBehind(pod, v) == f.claimName
+}
+
+// leftover reports whether the pod's ephemeral volume finds its claim's name taken.
+func (f *facts) leftover() bool {
+	return f.pod != nil && !metav1.IsControlledBy(f.claim, f.pod) &&
+		slices.ContainsFunc(f.pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Ephemeral != nil && f.is(f.pod, v) })
 }
 
 func (f *facts) isUsedBy(pod *corev1.Pod) bool {
@@ -137,6 +138,7 @@ func (f *facts) shared() bool {
 }
 
 func (f *facts) readEC2(ctx context.Context, a *account.Account, verified bool) error {
+	f.region = a.Region
 	volumes, err := a.Volumes(ctx, []volume.ID{f.id})
 	if err != nil {
 		return err
@@ -151,14 +153,12 @@ func (f *facts) readEC2(ctx context.Context, a *account.Account, verified bool) 
 
 	for _, va := range f.attachments {
 		n := f.nodes[va.Spec.NodeName]
-		// The annotation outlives the Node, and a new instance that takes its name.
-		n.instance = cmp.Or(inventory.AttachmentOf(va).Instance, n.instance)
 		if n.silent() && n.instance.Valid() {
 			instances, err := a.Instances(ctx, []volume.InstanceID{n.instance})
 			if err != nil {
 				return err
 			}
-			n.state = instances[n.instance].State
+			n.ec2 = instances[n.instance]
 		}
 	}
 	return nil

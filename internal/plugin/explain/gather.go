@@ -11,6 +11,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/cleat/cleat/internal/inventory"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/plugin/account"
 	"github.com/cleat/cleat/internal/plugin/terminal"
@@ -23,6 +25,8 @@ type Explainer struct {
 	Cluster   *view.Cluster
 	AWS       account.Options
 	Namespace string
+	// Flags are those that lead kubectl to the same cluster. A command that is suggested gets them too.
+	Flags []string
 }
 
 // Pod explains each EBS volume of a pod.
@@ -33,10 +37,10 @@ func (e Explainer) Pod(ctx context.Context, name string) (Report, error) {
 	}
 	var all []*facts
 	for _, v := range pod.Spec.Volumes {
-		if name := claimOf(pod, v); name != "" {
+		if name := kube.ClaimBehind(pod, v); name != "" {
 			all = append(all, &facts{claimName: name, pod: pod})
 		} else if inline := v.AWSElasticBlockStore; inline != nil {
-			all = append(all, &facts{id: view.CleanID[volume.ID](inline.VolumeID), pod: pod})
+			all = append(all, &facts{id: kube.HandleID[volume.ID](inline.VolumeID), pod: pod})
 		}
 	}
 	return e.explain(ctx, Report{Kind: "Pod", Name: name}, all)
@@ -48,7 +52,7 @@ func (e Explainer) Claim(ctx context.Context, name string) (Report, error) {
 	if err != nil {
 		return Report{}, fmt.Errorf("in namespace %s: %w", e.Namespace, err)
 	}
-	return e.explain(ctx, Report{Kind: "Claim", Name: name}, []*facts{{claimName: name, claim: claim}})
+	return e.explain(ctx, Report{Kind: "PersistentVolumeClaim", Name: name}, []*facts{{claimName: name, claim: claim}})
 }
 
 func (e Explainer) explain(ctx context.Context, report Report, all []*facts) (Report, error) {
@@ -135,11 +139,18 @@ func (g *gatherer) readSurroundings(ctx context.Context, all []*facts) {
 	nodes := map[string]*node{}
 	for _, f := range all {
 		f.namespace, f.attachmentsKnown, f.controllerDown, f.nodes, f.siblings = g.Namespace, attachmentsKnown, controllerDown, nodes, all
+		f.kubectlFlags = shellWords(g.Flags)
 		for _, name := range f.nodeNames() {
 			if nodes[name] == nil {
 				nodes[name] = g.readNode(ctx, name)
 			}
 		}
+		for _, va := range f.attachments {
+			// The annotation outlives the Node, and a new instance that takes its name.
+			n := nodes[va.Spec.NodeName]
+			n.instance = cmp.Or(inventory.AttachmentOf(va).Instance, n.instance)
+		}
+		g.readFailover(ctx, f)
 		if f.claim != nil {
 			f.claimEvents = g.readEvents(ctx, f.claim)
 		}
@@ -152,7 +163,7 @@ func (g *gatherer) readSurroundings(ctx context.Context, all []*facts) {
 func (g *gatherer) readPods(ctx context.Context, all []*facts) {
 	g.known("pods", view.Each(ctx, "pods", g.Cluster.CoreV1().Pods(g.Namespace), view.Everything, func(pod *corev1.Pod) {
 		for _, f := range all {
-			if f.isUsedBy(pod) && !view.Finished(pod) {
+			if f.isUsedBy(pod) && !kube.Finished(pod) {
 				f.users = append(f.users, pod)
 			}
 		}
@@ -178,9 +189,22 @@ func comfort(pod *corev1.Pod) int {
 func (g *gatherer) readEvents(ctx context.Context, object metav1.Object) []*corev1.Event {
 	// By UID: a StatefulSet's pod has had namesakes.
 	options := metav1.ListOptions{FieldSelector: "involvedObject.uid=" + string(object.GetUID())}
-	events, err := view.All[*corev1.Event](ctx, "Events", g.Cluster.CoreV1().Events(g.Namespace), options)
-	g.known("Events", err)
+	namespace := cmp.Or(object.GetNamespace(), metav1.NamespaceDefault)
+	events, err := view.All[*corev1.Event](ctx, "Events", g.Cluster.CoreV1().Events(namespace), options)
+	g.known("the Events in "+namespace, err)
 	return events
+}
+
+// readFailover finds what failover has said of the volume's silent nodes: on the Node, or if that is gone on the attachment.
+func (g *gatherer) readFailover(ctx context.Context, f *facts) {
+	for _, va := range f.attachments {
+		switch n := f.nodes[va.Spec.NodeName]; {
+		case n.gone:
+			n.events = append(n.events, g.readEvents(ctx, va)...)
+		case n.silent():
+			n.events = g.readEvents(ctx, n.object)
+		}
+	}
 }
 
 func (g *gatherer) readNode(ctx context.Context, name string) *node {
@@ -192,11 +216,11 @@ func (g *gatherer) readNode(ctx context.Context, name string) *node {
 	csiNode, missing := get(ctx, g, "CSINodes", g.Cluster.StorageV1().CSINodes(), name)
 	n.unregistered = missing || (csiNode != nil && kube.NodeDriver(csiNode) == nil)
 	if n.unregistered && !n.gone {
-		pods, err := g.Cluster.DriverPods(ctx, view.NodePlugin, name)
+		pods, err := g.Cluster.DriverPods(ctx, keys.AppNodePlugin, name)
 		switch {
 		case !g.known("the driver's pods", err):
 		case len(pods) == 0:
-			n.plugin = &Evidence{Source: "DaemonSet " + view.NodePlugin, Message: "it has no pod on " + name}
+			n.plugin = &Evidence{Source: "DaemonSet " + keys.AppNodePlugin, Message: "it has no pod on " + name}
 		case !pods[0].Ready():
 			n.plugin = g.notReady(ctx, pods[0])
 		}
@@ -206,12 +230,12 @@ func (g *gatherer) readNode(ctx context.Context, name string) *node {
 
 // controllerDown says why no controller works, or returns nil.
 func (g *gatherer) controllerDown(ctx context.Context) *Evidence {
-	pods, err := g.Cluster.DriverPods(ctx, view.Controller, "")
+	pods, err := g.Cluster.DriverPods(ctx, keys.AppController, "")
 	switch {
 	case !g.known("the driver's pods", err) || slices.ContainsFunc(pods, view.DriverPod.PluginReady):
 		return nil
 	case len(pods) == 0:
-		return &Evidence{Source: "Deployment " + view.Controller, Message: "it has no pod in any namespace"}
+		return &Evidence{Source: "Deployment " + keys.AppController, Message: "it has no pod in any namespace"}
 	}
 	return g.notReady(ctx, pods[0])
 }

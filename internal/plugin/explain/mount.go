@@ -32,7 +32,8 @@ func (f *facts) mountStep() Step {
 
 	// Kubelet makes the sandbox only once all volumes are mounted.
 	sandbox := lastEvent(f.podEvents, "FailedCreatePodSandBox")
-	after := latest(began, sandbox.Add(time.Second))
+	// No Event says that a mount has worked, but one that still fails is reported again.
+	after := latest(began, sandbox.Add(time.Second), time.Now().Add(-repeatsWithin))
 	kubelet := where(f.aboutVolume(), func(e *corev1.Event) bool {
 		// A new pod can be ahead of the node authorizer.
 		return !strings.Contains(e.Message, "no relationship found between node")
@@ -47,6 +48,13 @@ func (f *facts) mountStep() Step {
 		return done("ready for pod %s, whose sandbox fails: see kubectl describe", f.pod.Name)
 	case n.unregistered:
 		return f.unregistered(step, n)
+	}
+	if other, ok := f.current(warnings(f.aboutForeignVolumes(), after, "FailedMount", "FailedMapVolume")); ok && len(signals) == 0 {
+		step.Evidence = &other.Evidence
+		return step.blocked(otherVolume, advice{
+			cause: "Another of the pod's volumes cannot be mounted. No error is reported for this one.",
+			next:  "Mend the volume that the message names. Kubelet starts the pod once all are mounted.",
+		})
 	}
 	return f.blameAny(step, n.name, signals)
 }

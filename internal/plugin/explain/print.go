@@ -16,7 +16,7 @@ var marks = map[State]terminal.Span{
 
 // Print writes the report for people. Wide quotes the evidence in full.
 func (r Report) Print(s *terminal.Screen, wide bool) {
-	s.Line(terminal.Bold.Textf("%s %s/%s: ", r.Kind, r.Namespace, r.Name), r.verdict())
+	s.Line(terminal.Bold.Textf("%s %s/%s: ", strings.TrimPrefix(r.Kind, "PersistentVolume"), r.Namespace, r.Name), r.verdict())
 	for _, j := range r.Volumes {
 		s.Line()
 		if len(r.Volumes) > 1 {

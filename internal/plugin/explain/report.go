@@ -51,6 +51,8 @@ type Journey struct {
 	Remarks []Evidence `json:"remarks,omitempty"`
 }
 
+const resizeStep = "resize"
+
 // Step is one of claim, volume, attachment, mount and resize.
 type Step struct {
 	Name  string `json:"name"`
@@ -75,6 +77,9 @@ type Evidence struct {
 func (r *Report) add(j Journey) {
 	r.Volumes = append(r.Volumes, j)
 	for _, step := range j.Steps {
-		r.State, r.Reason = worse(r.State, step.State), cmp.Or(r.Reason, step.Reason)
+		// A volume that is in use and needs no resize is done.
+		if step.Name != resizeStep || step.State != Idle {
+			r.State, r.Reason = worse(r.State, step.State), cmp.Or(r.Reason, step.Reason)
+		}
 	}
 }

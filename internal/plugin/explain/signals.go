@@ -40,8 +40,9 @@ var foreignWords = []struct {
 	reason volume.Reason
 }{
 	{"Multi-Attach error", volume.AttachedElsewhere},
-	{"not found in the list of registered CSI drivers", nodeNotRegistered},
-	{"does not contain driver", nodeNotRegistered},
+	{"Waiting for detach for volume", volume.AttachedElsewhere},
+	{"not found in the list of registered CSI drivers", volume.NodeNotRegistered},
+	{"does not contain driver", volume.NodeNotRegistered},
 	{"RequestLimitExceeded", volume.Throttled},
 	{"UnauthorizedOperation", volume.MissingPermission},
 	{"InvalidVolume.ZoneMismatch", volume.ZoneMismatch},
@@ -122,12 +123,21 @@ func (f *facts) fromNode(name string) []*corev1.Event {
 
 // aboutVolume returns those of the pod's Events that name this volume.
 func (f *facts) aboutVolume() []*corev1.Event {
+	return where(f.podEvents, f.isNamedIn)
+}
+
+// aboutForeignVolumes returns those that name a volume of the pod's which the report does not cover.
+func (f *facts) aboutForeignVolumes() []*corev1.Event {
 	return where(f.podEvents, func(e *corev1.Event) bool {
-		if name := f.pvName(); name != "" {
-			return strings.Contains(e.Message, `"`+name+`"`)
-		}
-		return strings.Contains(e.Message, string(f.id))
+		return strings.Contains(e.Message, `for volume "`) && !slices.ContainsFunc(f.siblings, func(sibling *facts) bool { return sibling.isNamedIn(e) })
 	})
+}
+
+func (f *facts) isNamedIn(e *corev1.Event) bool {
+	if name := f.pvName(); name != "" {
+		return strings.Contains(e.Message, `"`+name+`"`)
+	}
+	return f.id != "" && strings.Contains(e.Message, string(f.id))
 }
 
 func statusError(field string, e *storagev1.VolumeError) []signal {
@@ -166,7 +176,7 @@ func (f *facts) passed(s signal) bool {
 		return f.ebs != nil && len(f.ebs.Attachments) == 0
 	case volumeMissing:
 		return f.ebs != nil
-	case nodeNotRegistered:
+	case volume.NodeNotRegistered:
 		n := f.nodes[f.target()]
 		return n != nil && n.object != nil && !n.unregistered
 	default:

@@ -36,6 +36,9 @@ func (s Search) Choose(ctx context.Context, ids []string) (Listing, error) {
 	if err != nil {
 		return l, err
 	}
+	if l.doubt != "" && !s.TrustContext {
+		return l, fmt.Errorf("nothing was deleted. %s If you know that no other cluster uses them, pass --trust-context", l.doubt)
+	}
 	byID := map[string]Orphan{}
 	for _, o := range l.Items {
 		byID[o.ID] = o

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -14,9 +15,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/plugin/view"
-	"github.com/cleat/cleat/pkg/volume"
 )
 
 // names is all that a cluster names, with an object that names each.
@@ -34,9 +35,9 @@ type request struct{ kind, uid string }
 
 // of returns an object that names o, or "".
 func (n names) of(o Orphan) string {
-	tag := volume.TagVolumeName
+	tag := keys.TagVolumeName
 	if o.Kind == kindSnapshot {
-		tag = volume.TagSnapshotName
+		tag = keys.TagSnapshotName
 	}
 	const uidLength = 36
 	name := o.Tags[tag]
@@ -48,7 +49,8 @@ func describe(kind string, object metav1.Object) string {
 }
 
 func (n names) add(handle, by string) {
-	if id := view.CleanID[string](handle); id != "" {
+	// Even a handle that the driver would not read, such as an ARN, shows that someone wants its resource.
+	if id := path.Base(kube.HandleID[string](handle)); handle != "" {
 		n.byID[id] = cmp.Or(n.byID[id], by)
 	}
 }

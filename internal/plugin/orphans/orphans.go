@@ -6,10 +6,8 @@ package orphans
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/cleat/cleat/internal/plugin/account"
@@ -27,11 +25,11 @@ const (
 
 // Orphan is a volume or a snapshot.
 type Orphan struct {
-	ID      string    `json:"id"`
-	Kind    string    `json:"kind"`
-	SizeGiB int32     `json:"sizeGiB"`
-	Created time.Time `json:"created"`
-	State   string    `json:"state"`
+	ID        string    `json:"id"`
+	Kind      string    `json:"kind"`
+	SizeBytes int64     `json:"sizeBytes"`
+	Created   time.Time `json:"created"`
+	State     string    `json:"state"`
 	// Was is the claim that its tags name, or the volume of a snapshot.
 	Was string `json:"was,omitempty"`
 	// MadeBy is the backup tool whose tags it has.
@@ -56,6 +54,7 @@ type Listing struct {
 	Notes []string `json:"notes,omitempty"`
 
 	names names
+	doubt string
 }
 
 // Search says whose orphans to look for.
@@ -65,22 +64,26 @@ type Search struct {
 	// ClusterID defaults to the controller's --k8s-tag-cluster-id.
 	ClusterID string
 	// Gone says that the cluster with that id is no more. What Cluster names still counts, as it may have taken volumes over.
-	Gone    bool
-	Account *account.Account
+	Gone bool
+	// Unreached says why Cluster is nil, if there is a context.
+	Unreached string
+	// TrustContext allows deleting though the cluster does not confirm that nothing uses them.
+	TrustContext bool
+	Account      *account.Account
 }
 
 // Find lists the orphans.
 func (s Search) Find(ctx context.Context) (Listing, error) {
-	id, err := s.clusterID(ctx)
+	whose, err := s.identify(ctx)
 	if err != nil {
 		return Listing{}, err
 	}
 	// EC2 first: whatever is made meanwhile is then either not listed or already named.
-	all, err := s.candidates(ctx, id)
+	all, err := s.candidates(ctx, whose.id)
 	if err != nil {
 		return Listing{}, fmt.Errorf("the listing of EC2 is incomplete: %s", account.Complaint(err))
 	}
-	l := Listing{ClusterID: id, Region: s.Account.Region}
+	l := Listing{ClusterID: whose.id, Region: s.Account.Region, doubt: whose.doubt}
 	if s.Cluster != nil {
 		if l.names, err = readNames(ctx, s.Cluster); err != nil {
 			return Listing{}, fmt.Errorf("what the cluster names is not fully known, so nothing can be called an orphan: %w", err)
@@ -93,34 +96,6 @@ func (s Search) Find(ctx context.Context) (Listing, error) {
 	})
 	l.Notes = s.cautions(l, tagged)
 	return l, nil
-}
-
-func (s Search) clusterID(ctx context.Context) (string, error) {
-	if s.Cluster == nil {
-		return s.ClusterID, nil
-	}
-	pods, err := s.Cluster.DriverPods(ctx, view.Controller, "")
-	if err != nil {
-		return "", err
-	}
-	own := ""
-	for _, pod := range pods {
-		own = cmp.Or(own, pod.Flag("k8s-tag-cluster-id"))
-	}
-	switch {
-	case s.Gone && own == s.ClusterID:
-		return "", fmt.Errorf("cluster %s is not gone: the current context leads to it; leave out --cluster-gone", own)
-	case s.Gone:
-		return s.ClusterID, nil
-	case s.ClusterID != "" && own != "" && own != s.ClusterID:
-		return "", fmt.Errorf("the current context leads to cluster %q, which does not know what %q uses: switch --context, or if that one no longer exists pass --cluster-gone", own, s.ClusterID)
-	case s.ClusterID == "" && strings.Contains(own, "$("):
-		return "", fmt.Errorf("the controller takes its cluster id from %s: pass --cluster-id", own)
-	}
-	if _, err := s.Account.Verify(ctx); err != nil && volume.ReasonOf(err) != volume.MissingPermission {
-		return "", errors.New(account.Complaint(err))
-	}
-	return cmp.Or(s.ClusterID, own), nil
 }
 
 // candidates are all volumes and snapshots that have the cluster's tags.
@@ -150,7 +125,7 @@ func (s Search) candidates(ctx context.Context, clusterID string) ([]Orphan, err
 
 func ofVolume(v volume.Volume) Orphan {
 	o := Orphan{
-		ID: string(v.ID), Kind: kindVolume, SizeGiB: v.SizeGiB, Created: v.Created, State: string(v.State),
+		ID: string(v.ID), Kind: kindVolume, SizeBytes: int64(v.SizeGiB) * volume.GiB, Created: v.Created, State: string(v.State),
 		Was: claimIn(v.Tags), MadeBy: backupTool(v.Tags), Zone: v.Zone, Type: v.Type, Tags: v.Tags,
 	}
 	for _, a := range v.Attachments {
@@ -161,7 +136,7 @@ func ofVolume(v volume.Volume) Orphan {
 
 func ofSnapshot(s volume.Snapshot) Orphan {
 	return Orphan{
-		ID: string(s.ID), Kind: kindSnapshot, SizeGiB: s.SizeGiB, Created: s.Started, State: string(s.State),
+		ID: string(s.ID), Kind: kindSnapshot, SizeBytes: int64(s.SizeGiB) * volume.GiB, Created: s.Started, State: string(s.State),
 		Was: cmp.Or(claimIn(s.Tags), string(s.Volume)), MadeBy: backupTool(s.Tags), Tags: s.Tags,
 	}
 }
@@ -174,9 +149,8 @@ func (s Search) cautions(l Listing, tagged int) (notes []string) {
 		return []string{fmt.Sprintf("Nothing in %s is tagged for cluster %q. Check the id, the region and the account.", l.Region, l.ClusterID)}
 	case len(l.Items) == 0:
 		return nil
-	case l.ClusterID == "":
-		notes = append(notes, "The controller has no --k8s-tag-cluster-id, so its tags do not tell this cluster from others in the account. "+
-			"What is listed may be in use by another cluster that has no id.")
+	case l.doubt != "":
+		notes = append(notes, l.doubt)
 	case !s.Gone && tagged == len(l.Items):
 		notes = append(notes, fmt.Sprintf("This cluster names nothing that is tagged for %q. Make sure that the context leads to that cluster.", l.ClusterID))
 	}

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/plugin/terminal"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -26,9 +27,9 @@ func (l Listing) Print(s *terminal.Screen, wide, headers bool) {
 	text := terminal.Plain.Text
 	var rows [][]terminal.Span
 	for _, o := range l.Items {
-		row := []terminal.Span{text(o.ID), terminal.Plain.Textf("%dGi", o.SizeGiB), text(terminal.Age(o.Created)), text(o.State), text(o.Was)}
+		row := []terminal.Span{text(o.ID), terminal.Plain.Textf("%dGi", o.SizeBytes/volume.GiB), text(terminal.Age(o.Created)), text(o.State), text(o.Was)}
 		if wide {
-			row = append(row, text(string(o.Type)), text(o.Zone), text(cmp.Or(o.Tags[volume.TagSnapshotName], o.Tags[volume.TagVolumeName], o.Tags["Name"])))
+			row = append(row, text(string(o.Type)), text(o.Zone), text(cmp.Or(o.Tags[keys.TagSnapshotName], o.Tags[keys.TagVolumeName], o.Tags["Name"])))
 		}
 		rows = append(rows, append(row, terminal.Yellow.Text(o.caution())))
 	}
@@ -54,7 +55,7 @@ func (l Listing) Summary() string {
 	var volumes, gib int
 	for _, o := range l.Items {
 		if o.Kind == kindVolume {
-			volumes, gib = volumes+1, gib+int(o.SizeGiB)
+			volumes, gib = volumes+1, gib+int(o.SizeBytes/volume.GiB)
 		}
 	}
 	var parts []string

@@ -3,27 +3,22 @@ package orphans
 import (
 	"strings"
 
-	"github.com/cleat/cleat/pkg/volume"
-)
-
-const (
-	clusterPrefix = "kubernetes.io/cluster/"
-	createdFor    = "kubernetes.io/created-for/"
+	"github.com/cleat/cleat/internal/keys"
 )
 
 // belongs reports whether tags say that a volume driver of the cluster made their resource, or what it was copied from.
 // With no id, that is whatever names no cluster.
 func belongs(tags map[string]string, clusterID string) bool {
 	// A node's root volume has the cluster's tag too.
-	if tags[volume.TagVolumeName]+tags[volume.TagSnapshotName]+tags[volume.TagManaged]+tags[createdFor+"pv/name"] == "" {
+	if tags[keys.TagVolumeName]+tags[keys.TagSnapshotName]+tags[keys.TagManaged]+tags[keys.TagPVName] == "" {
 		return false
 	}
 	// A volume restored into a second cluster can have the tags of both, and is then not this one's alone to call unused.
 	named := map[string]bool{}
 	for key, value := range tags {
-		if id, ok := strings.CutPrefix(key, clusterPrefix); ok {
+		if id, ok := strings.CutPrefix(key, keys.TagClusterPrefix); ok {
 			named[id] = true
-		} else if (key == volume.TagClusterName || key == "KubernetesCluster") && value != "" {
+		} else if (key == keys.TagClusterName || key == keys.TagLegacyCluster) && value != "" {
 			named[value] = true
 		}
 	}
@@ -34,8 +29,8 @@ func belongs(tags map[string]string, clusterID string) bool {
 }
 
 func claimIn(tags map[string]string) string {
-	if name := tags[createdFor+"pvc/name"]; name != "" {
-		return tags[createdFor+"pvc/namespace"] + "/" + name
+	if name := tags[keys.TagClaimName]; name != "" {
+		return tags[keys.TagClaimNamespace] + "/" + name
 	}
 	return ""
 }

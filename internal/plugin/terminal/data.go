@@ -7,7 +7,7 @@ import (
 	"sigs.k8s.io/yaml"
 )
 
-// JSON prints a value for programs. It reads back as it was, since Escape writes JSON's own escapes.
+// JSON prints a value for programs. It reads back as it was, since escape writes JSON's own escapes.
 func (s *Screen) JSON(value any) {
 	var text strings.Builder
 	encoder := json.NewEncoder(&text)
@@ -34,7 +34,7 @@ func (s *Screen) YAML(value any) {
 func (s *Screen) escapeLines(text string) {
 	var b strings.Builder
 	for line := range strings.Lines(text) {
-		b.WriteString(Escape(strings.TrimSuffix(line, "\n")) + "\n")
+		b.WriteString(escape(strings.TrimSuffix(line, "\n")) + "\n")
 	}
 	s.write(b.String())
 }

@@ -1,4 +1,4 @@
-// Package terminal prints for people. Every string passes through Escape on its way out, so
+// Package terminal prints for people. Every string passes through escape on its way out, so
 // nothing that the cluster or EC2 says can move the cursor, set a title or pose as another line.
 package terminal
 
@@ -38,7 +38,7 @@ type Span struct {
 }
 
 // Text makes a span.
-func (s Style) Text(text string) Span { return Span{s, Escape(text)} }
+func (s Style) Text(text string) Span { return Span{s, escape(text)} }
 
 // Textf makes a span, as fmt.Sprintf does.
 func (s Style) Textf(format string, args ...any) Span { return s.Text(fmt.Sprintf(format, args...)) }
@@ -51,8 +51,8 @@ func (s Span) Pad(width int) Span {
 	return s
 }
 
-// Escape spells out whatever does not print as itself, in the form that JSON has for it.
-func Escape(text string) string {
+// escape spells out whatever does not print as itself, in the form that JSON has for it.
+func escape(text string) string {
 	if utf8.ValidString(text) && !strings.ContainsFunc(text, hidden) {
 		return text
 	}

@@ -20,8 +20,8 @@ func TestWhatIsPrintedStaysText(t *testing.T) {
 		"\U000e0041":      `\udb40\udc41`,
 		"\x9b":            "\ufffd",
 	} {
-		if got := Escape(text); got != want {
-			t.Errorf("Escape(%q) = %q, want %q", text, got, want)
+		if got := escape(text); got != want {
+			t.Errorf("escape(%q) = %q, want %q", text, got, want)
 		}
 	}
 }

@@ -14,13 +14,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/net"
 
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/usage"
-)
-
-// The label "app" of the driver's pods, under Cleat and under aws-ebs-csi-driver.
-const (
-	Controller = "ebs-csi-controller"
-	NodePlugin = "ebs-csi-node"
 )
 
 // proxyTimeout bounds a question to a pod. A firewall between the API server and the pods drops it in silence.
@@ -29,7 +24,7 @@ const proxyTimeout = 3 * time.Second
 // DriverPod is a pod of the controller or of the node plugin.
 type DriverPod struct{ *corev1.Pod }
 
-// DriverPods lists the pods of Controller or NodePlugin that are meant to run: on one node, or on all if node is empty.
+// DriverPods lists the pods with the label app that are meant to run: on one node, or on all if node is empty.
 func (c *Cluster) DriverPods(ctx context.Context, app, node string) (pods []DriverPod, err error) {
 	options := metav1.ListOptions{LabelSelector: "app=" + app}
 	if node != "" {
@@ -37,7 +32,7 @@ func (c *Cluster) DriverPods(ctx context.Context, app, node string) (pods []Driv
 	}
 	list := func(namespace string) error {
 		return Each(ctx, "the driver's pods", c.CoreV1().Pods(namespace), options, func(pod *corev1.Pod) {
-			if pod.DeletionTimestamp == nil && !Finished(pod) {
+			if pod.DeletionTimestamp == nil && !kube.Finished(pod) {
 				pods = append(pods, DriverPod{pod})
 			}
 		})

@@ -2,21 +2,16 @@ package view
 
 import (
 	"cmp"
-	"path"
 	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 
+	"github.com/cleat/cleat/internal/keys"
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/pkg/volume"
 )
-
-// CleanID reads an id as the driver does: in any letter case, with stray spaces, or in the in-tree form aws://ZONE/ID.
-func CleanID[ID ~string](handle string) ID {
-	handle = strings.ToLower(strings.TrimSpace(handle))
-	return ID(handle[strings.LastIndex(handle, "/")+1:])
-}
 
 // Provisions reports whether the volumes of a class are this driver's to make.
 func Provisions(class *storagev1.StorageClass) bool {
@@ -41,7 +36,7 @@ func Parameter(parameters map[string]string, key string) string {
 	return ""
 }
 
-var zoneKeys = []string{volume.TopologyZone, volume.TopologyLegacyZone, corev1.LabelFailureDomainBetaZone}
+var zoneKeys = []string{keys.TopologyZone, keys.TopologyLegacyZone, corev1.LabelFailureDomainBetaZone}
 
 // NodeZone is the zone in a node's labels, or "".
 func NodeZone(node *corev1.Node) string { return labelledZone(node.Labels) }
@@ -66,7 +61,7 @@ func VolumeZone(pv *corev1.PersistentVolume) string {
 
 // InstanceOf is the EC2 instance in a node's providerID, or "".
 func InstanceOf(node *corev1.Node) volume.InstanceID {
-	if id := volume.InstanceID(path.Base(node.Spec.ProviderID)); id.Valid() {
+	if _, id := kube.Provider(node); id.Valid() {
 		return id
 	}
 	return ""
@@ -80,9 +75,4 @@ func Readiness(node *corev1.Node) corev1.NodeCondition {
 		}
 	}
 	return corev1.NodeCondition{}
-}
-
-// Finished reports whether all of a pod's containers have ended for good.
-func Finished(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 }

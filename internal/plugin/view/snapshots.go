@@ -6,6 +6,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -46,8 +47,8 @@ func (c *Cluster) SnapshotContents(ctx context.Context) (contents []SnapshotCont
 	err = Each(ctx, "VolumeSnapshotContents", client, Everything, func(o *unstructured.Unstructured) {
 		contents = append(contents, SnapshotContent{
 			Name: o.GetName(), Driver: text(o, "spec", "driver"), Of: text(o, "spec", "volumeSnapshotRef", "uid"),
-			Imported: CleanID[volume.SnapshotID](text(o, "spec", "source", "snapshotHandle")),
-			Handle:   CleanID[volume.SnapshotID](text(o, "status", "snapshotHandle")),
+			Imported: kube.HandleID[volume.SnapshotID](text(o, "spec", "source", "snapshotHandle")),
+			Handle:   kube.HandleID[volume.SnapshotID](text(o, "status", "snapshotHandle")),
 		})
 	})
 	return contents, err

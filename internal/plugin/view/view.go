@@ -5,9 +5,9 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/dynamic"
@@ -19,8 +19,12 @@ import (
 	"github.com/cleat/cleat/internal/version"
 )
 
-// requestTimeout is the default of --request-timeout. No request here is a watch.
-const requestTimeout = 30 * time.Second
+const (
+	// requestTimeout is the default of --request-timeout. No request here is a watch.
+	requestTimeout = 30 * time.Second
+	// dialTimeout is shorter, so that an address with nothing at it can be told from a slow cluster.
+	dialTimeout = 10 * time.Second
+)
 
 // Cluster is a Kubernetes API, as one user may read it.
 type Cluster struct {
@@ -33,6 +37,7 @@ func New(config *rest.Config) (*Cluster, error) {
 	config = rest.CopyConfig(config)
 	config.UserAgent, config.WarningHandler = "kubectl-cleat/"+version.String(), rest.NoWarnings{}
 	config.QPS, config.Burst, config.Timeout = 300, 300, cmp.Or(config.Timeout, requestTimeout)
+	config.Dial = (&net.Dialer{Timeout: dialTimeout}).DialContext
 	typed, typedErr := kubernetes.NewForConfig(config)
 	untyped, untypedErr := dynamic.NewForConfig(config)
 	return &Cluster{typed, untyped}, cmp.Or(typedErr, untypedErr)
@@ -80,11 +85,3 @@ func ByName[T interface {
 
 // Everything selects all objects.
 var Everything metav1.ListOptions
-
-// UnlessNotServed forgives the list of a kind that this cluster does not have.
-func UnlessNotServed(err error) error {
-	if apierrors.IsNotFound(err) {
-		return nil
-	}
-	return err
-}

@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/plugin/account"
 	"github.com/cleat/cleat/internal/plugin/terminal"
 	"github.com/cleat/cleat/internal/plugin/view"
@@ -42,7 +43,7 @@ func (q Query) read(ctx context.Context) (o objects, err error) {
 		group.Go(func() error {
 			err := list(kind)
 			if !apierrors.IsForbidden(err) {
-				return view.UnlessNotServed(err)
+				return kube.IgnoreNotFound(err)
 			}
 			mu.Lock()
 			defer mu.Unlock()
@@ -103,7 +104,7 @@ func (l *Listing) addEC2(ctx context.Context, q Query) error {
 			row := &l.Items[i]
 			if v, ok := found[row.Volume]; ok {
 				row.Type, row.Zone, row.IOPS, row.Throughput, row.Encrypted = v.Type, v.Zone, v.IOPS, v.Throughput, &v.Encrypted
-			} else if verified && row.Volume.Valid() && account.Settled(row.Created) {
+			} else if verified && row.Volume.Valid() && account.Settled(row.volumeCreated) {
 				row.State = Missing
 			}
 		}

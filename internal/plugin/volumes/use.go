@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/plugin/terminal"
 	"github.com/cleat/cleat/internal/plugin/view"
 	"github.com/cleat/cleat/internal/usage"
@@ -35,7 +36,7 @@ func (l *Listing) addUse(ctx context.Context, cluster *view.Cluster) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, useTimeout)
 	defer cancel()
-	pods, failure := cluster.DriverPods(ctx, view.NodePlugin, "")
+	pods, failure := cluster.DriverPods(ctx, keys.AppNodePlugin, "")
 	terminal.Doing(ctx, "Asking %s how full their volumes are", terminal.Count(len(onNode), "node"))
 
 	var mu sync.Mutex

@@ -56,6 +56,9 @@ type Row struct {
 	Nodes            []string          `json:"nodes,omitempty"`
 	State            State             `json:"state"`
 	Created          time.Time         `json:"created"`
+
+	// volumeCreated can be much later than the claim.
+	volumeCreated time.Time
 }
 
 // Listing is the answer.
@@ -103,7 +106,7 @@ func (o objects) claimRow(claim *corev1.PersistentVolumeClaim) (row Row, ours bo
 	if pv := o.volumes[claim.Spec.VolumeName]; pv != nil && kube.Binds(pv, claim) {
 		row, ours = o.volumeRow(pv)
 	} else {
-		ours = (class != nil && view.Provisions(class)) || claim.Annotations["volume.kubernetes.io/storage-provisioner"] == volume.DriverName
+		ours = (class != nil && view.Provisions(class)) || kube.ProvisionerOf(claim) == volume.DriverName
 		row = Row{PersistentVolume: claim.Spec.VolumeName, Class: view.ClassName(claim), Type: typeOf(class), State: Bound}
 	}
 	row.Namespace, row.Claim, row.Created = claim.Namespace, claim.Name, claim.CreationTimestamp.Time
@@ -151,10 +154,10 @@ func (o objects) volumeRow(pv *corev1.PersistentVolume) (Row, bool) {
 	id, ours := kube.VolumeID(&pv.Spec)
 	row := Row{
 		PersistentVolume: pv.Name, Class: pv.Spec.StorageClassName, Volume: id, Zone: view.VolumeZone(pv),
-		SizeBytes: pv.Spec.Capacity.Storage().Value(), Created: pv.CreationTimestamp.Time, State: Detached,
+		SizeBytes: pv.Spec.Capacity.Storage().Value(), Created: pv.CreationTimestamp.Time, volumeCreated: pv.CreationTimestamp.Time, State: Detached,
 	}
 	// A class says nothing about a volume that it did not make.
-	if pv.Annotations["pv.kubernetes.io/provisioned-by"] != "" {
+	if kube.ProvisionedBy(pv) != "" {
 		row.Type = typeOf(o.classes[row.Class])
 	}
 	if o.attachments == nil {

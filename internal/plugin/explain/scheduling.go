@@ -1,0 +1,64 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/cleat/cleat/pkg/volume"
+)
+
+// scheduling is for a pod with no node. The scheduler rewrites the pod's condition on every try, so that is current.
+func (f *facts) scheduling() Step {
+	step := waiting(f.pod.CreationTimestamp.Time, "the scheduler to find a node for pod %s", f.pod.Name)
+	c := podCondition(f.pod, corev1.PodScheduled)
+	says := func(phrases ...string) bool {
+		return slices.ContainsFunc(phrases, func(phrase string) bool { return strings.Contains(c.Message, phrase) })
+	}
+	if c.Status != corev1.ConditionFalse || c.Reason != corev1.PodReasonUnschedulable || says("unbound immediate", `persistentvolumeclaim "`) {
+		return step // the fault, if any, is another claim's
+	}
+	message, _, _ := strings.Cut(c.Message, " preemption:")
+	step.Evidence = &Evidence{Source: "The scheduler", Message: strings.TrimSuffix(message, " no new claims to deallocate,")}
+	holder := slices.IndexFunc(f.users, func(pod *corev1.Pod) bool { return pod.Spec.NodeName != "" })
+	switch {
+	case says("ReadWriteOncePod") && holder >= 0:
+		return step.blocked(volume.AttachedElsewhere, advice{
+			cause: fmt.Sprintf("The claim is ReadWriteOncePod, and pod %s has it.", f.users[holder].Name),
+			next:  "Stop that pod, or give this one a claim of its own.",
+		})
+	case f.otherZone() != "":
+		return step.blocked(volume.ZoneMismatch, advice{
+			cause: fmt.Sprintf("This volume is in %s and another of the pod's is in %s, so no node can have both.", f.zone(), f.otherZone()),
+			next:  "Restore a snapshot of one into a new claim, with a class that has volumeBindingMode: WaitForFirstConsumer.",
+		})
+	case says("max volume count"):
+		return step.blocked(volume.InstanceFull, advice{
+			cause: "Every node that could run the pod already has as many volumes as it can take.",
+			next:  "Add a node" + prefixed(" in ", f.zone(), "") + ", or use an instance type with more attachments.",
+		})
+	case f.pvName() != "" && says("PersistentVolume's node affinity", "volume node affinity conflict", "no available volume zone"):
+		zone := cmp.Or(f.zone(), "its zone")
+		return step.blocked(volume.ZoneMismatch, advice{
+			cause: fmt.Sprintf("The volume cannot leave %s, and no node there can run the pod.", zone),
+			next:  fmt.Sprintf("Add a node in %s, or make room for the pod there. To move the data, restore a snapshot into a new claim.", zone),
+		})
+	}
+	return step.blocked(unschedulable, advice{
+		cause: "The scheduler finds no node for the pod, and does not blame this volume.",
+		next:  "Mend what the scheduler names; the volume follows once the pod has a node.",
+	})
+}
+
+// otherZone is the zone of another of the pod's volumes, if that is not this one's.
+func (f *facts) otherZone() string {
+	for _, sibling := range f.siblings {
+		if zone := sibling.zone(); zone != "" && f.zone() != "" && zone != f.zone() {
+			return zone
+		}
+	}
+	return ""
+}
