@@ -37,7 +37,7 @@ func (c *cluster) addAutoGrow(ebs *cloud.Cloud) {
 	}
 	nodes := &usage.Nodes{Pods: c.inventory.API.CoreV1().Pods(c.candidate.Namespace).List}
 	grower := autogrow.New(autogrow.Config{
-		Settings: o.Settings, Interval: o.interval, Usage: nodes.Report, LastModification: ebs.LastModification,
+		Settings: o.Settings, Interval: o.interval, Usage: nodes.Report, LastModification: ebs.LastModification, Volumes: ebs.Volumes,
 		Inventory: c.inventory, Events: c.events, Log: c.Log, Metrics: c.Metrics,
 	})
 	c.loops = append(c.loops, grower.Run)

@@ -28,8 +28,9 @@ type Config struct {
 	Interval time.Duration
 	// Usage asks the node plugin on a node.
 	Usage func(ctx context.Context, node string) (usage.Report, error)
-	// LastModification asks EC2.
+	// LastModification and Volumes ask EC2.
 	LastModification func(context.Context, volume.ID) (volume.Modification, error)
+	Volumes          func(context.Context, []volume.ID) (map[volume.ID]volume.Volume, error)
 	Inventory        *inventory.Inventory
 	Events           record.EventRecorder
 	Log              *slog.Logger
@@ -79,6 +80,8 @@ type watched struct {
 
 	trend    trend
 	measured time.Time
+	// refused is when Kubernetes last turned down a larger request.
+	refused time.Time
 	// trouble is this pass's. told is the last one that became an Event.
 	trouble, told volume.Notice
 	toldAt        time.Time

@@ -6,13 +6,17 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	clienttesting "k8s.io/client-go/testing"
 
 	"github.com/cleat/cleat/internal/automation"
 	"github.com/cleat/cleat/internal/inventory"
@@ -37,6 +41,7 @@ type rig struct {
 	mu            sync.Mutex
 	size, used    int64
 	inodes        int64
+	volumeType    volume.Type
 	silent        bool
 	modifications []time.Time
 	optimized     time.Time
@@ -51,11 +56,11 @@ func inRig(t *testing.T, size, used int64, class, annotations marks, test func(r
 		claim.Spec.Resources.Requests, claim.Status.Capacity = kubetest.Size(quantity(size).String()), kubetest.Size(quantity(size).String())
 		attachment := kubetest.Attachment(pv, "node")
 		attachment.Status.Attached = true
-		r := &rig{t: t, claim: claim, size: size, used: used, stop: func() {}}
+		r := &rig{t: t, claim: claim, size: size, used: used, volumeType: "gp3", stop: func() {}}
 		r.api = kubetest.New(t, pv, claim, attachment, kubetest.Pod("db", "node", "data"),
 			&storagev1.StorageClass{ObjectMeta: metav1.ObjectMeta{Name: "class", Annotations: class}})
 		r.config = Config{
-			Settings: DefaultSettings(), Interval: time.Minute, Usage: r.usage, LastModification: r.lastModification,
+			Settings: DefaultSettings(), Interval: time.Minute, Usage: r.usage, LastModification: r.lastModification, Volumes: r.volumes,
 			Events: r.api.Recorder(), Log: kubetest.Log(t),
 		}
 		r.config.Settings.Mode = automation.Act
@@ -93,6 +98,15 @@ func (r *rig) lastModification(context.Context, volume.ID) (m volume.Modificatio
 		m.Percent = int(100 * time.Since(m.Started) / r.optimized.Sub(m.Started))
 	}
 	return m, nil
+}
+
+func (r *rig) volumes(context.Context, []volume.ID) (map[volume.ID]volume.Volume, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.volumeType == "" {
+		return nil, errors.New("throttled")
+	}
+	return map[volume.ID]volume.Volume{id: {Settings: volume.Settings{Type: r.volumeType, SizeGiB: int32(r.size / gib)}}}, nil
 }
 
 func (r *rig) set(change func()) {
@@ -190,6 +204,90 @@ func TestGrowthStopsAtTheLimit(t *testing.T) {
 		r.fill(1, 6*time.Hour)
 		r.wantRequest(12*gib, 1)
 		r.wantEvent("AutoGrowAtLimit")
+	})
+}
+
+func TestGrowthStopsAtTheTypesMaximum(t *testing.T) {
+	inRig(t, 15360*gib, 14000*gib, marks{keyLimit: "64Ti"}, nil, func(r *rig) {
+		r.set(func() { r.volumeType = "gp2" })
+		r.fill(0, 5*time.Minute)
+		r.wantRequest(16384*gib, 1)
+
+		r.set(func() { r.optimized = time.Now() })
+		r.fill(0, 5*time.Minute)
+		r.wantRequest(16384*gib, 0)
+		r.wantEvent("AutoGrowAtLimit: The volume is 88% full, and a gp2 volume can have no more than 16Ti")
+
+		r.set(func() { r.volumeType = "gp3" })
+		r.fill(0, 5*time.Minute)
+		r.wantRequest(20480*gib, 1)
+	})
+}
+
+func TestGrowsThoughTheTypeIsNotKnown(t *testing.T) {
+	for name, volumeType := range map[string]volume.Type{"EC2 does not answer": "", "a new type": "gp9"} {
+		t.Run(name, func(t *testing.T) {
+			inRig(t, 100*gib, 80*gib, marks{keyLimit: "1Ti"}, nil, func(r *rig) {
+				r.set(func() { r.volumeType = volumeType })
+				r.fill(0, 5*time.Minute)
+				r.wantRequest(125*gib, 1)
+			})
+		})
+	}
+}
+
+func TestAFastWriterGetsWhatLastsUntilTheNextChanceAndNoMore(t *testing.T) {
+	const perHour = 125 * 3600.0 / 1024 // gp3's baseline
+	inRig(t, 100*gib, 0, marks{keyLimit: "64Ti"}, nil, func(r *rig) {
+		r.fill(perHour, 15*time.Minute)
+		// 100 GiB optimize for 35 minutes, in which 257 GiB are written.
+		if got := r.requested(); got < 400*gib || got > 440*gib {
+			t.Errorf("the claim asks for %s, want about 420Gi", quantity(got))
+		}
+		if r.fill(perHour, 12*time.Hour); r.wasFull {
+			t.Errorf("it was full, after modifications at %v", r.modifications)
+		}
+	})
+}
+
+func TestAVolumeThatIsAheadOfItsClaim(t *testing.T) {
+	for limit, want := range map[string]int64{"1Ti": 375 * gib, "200Gi": 100 * gib} {
+		t.Run(limit, func(t *testing.T) {
+			inRig(t, 100*gib, 0, marks{keyLimit: limit}, nil, func(r *rig) {
+				r.stop()
+				r.size, r.used = 300*gib, 250*gib
+				r.restart()
+				r.fill(0, time.Hour)
+				if want == 100*gib {
+					r.wantRequest(want, 0)
+					r.wantEvent("AutoGrowAtLimit")
+				} else {
+					r.wantRequest(want, 1)
+				}
+			})
+		})
+	}
+}
+
+func TestARefusedRequestIsNotRepeatedAtEveryPass(t *testing.T) {
+	inRig(t, 100*gib, 85*gib, marks{keyLimit: "1Ti"}, nil, func(r *rig) {
+		r.stop()
+		var tries atomic.Int32
+		var relented atomic.Bool
+		r.api.PrependReactor("patch", "persistentvolumeclaims", func(clienttesting.Action) (bool, runtime.Object, error) {
+			tries.Add(1)
+			return !relented.Load(), nil, apierrors.NewForbidden(corev1.Resource("persistentvolumeclaims"), "data", errors.New("exceeded quota"))
+		})
+		r.config.Interval = 15 * time.Second
+		r.restart()
+		kubetest.Pass(10 * time.Minute)
+		if got, events := tries.Load(), r.api.Events(); got != 5 || len(events) != 1 {
+			t.Errorf("%d tries made the Events %q, want 5 and one Event", got, events)
+		}
+		r.wantEvent("exceeded quota")
+		relented.Store(true)
+		kubetest.Pass(retryRefused)
+		r.wantRequest(125*gib, 1)
 	})
 }
 

@@ -29,8 +29,10 @@ const (
 
 	// blindFor is how long usage may be missing, as it is while a pod starts or the node plugin is replaced.
 	blindFor = 5 * time.Minute
-	// askEC2For bounds the question to EC2, without whose answer the disk still grows.
+	// askEC2For bounds the questions to EC2, without whose answers the disk still grows.
 	askEC2For = 5 * time.Second
+	// retryRefused keeps claims that a quota or a class holds back from using up the cap that all share.
+	retryRefused = 2 * time.Minute
 )
 
 var troubles = []volume.Reason{reasonWouldGrow, reasonInvalid, reasonAtLimit, reasonTooLate, reasonUnmeasured, reasonFailed}
@@ -67,11 +69,13 @@ func (g *Grower) look(ctx context.Context, w *watched, report usage.Report, repo
 	case resizing:
 		return trouble
 	case s.size >= s.rule.limit:
-		return notice(reasonAtLimit, "The volume is %s, and has reached its limit of %s: raise %s, or free some space", fullness(s), quantity(s.rule.limit), keyLimit)
+		return s.atLimit()
 	case filesystem.Bytes.Total() < s.size/2:
 		return notice(reasonFailed, "The volume is %s, but its filesystem covers less than half of it, so a larger volume would not help", fullness(s))
 	case !rateKnown:
 		return trouble // the next measurement gives the rate, which decides the step
+	case w.told.Reason == reasonFailed && s.now.Sub(w.refused) < retryRefused:
+		return w.told
 	}
 	return g.grow(ctx, w, s)
 }
@@ -91,6 +95,14 @@ func (g *Grower) grow(ctx context.Context, w *watched, s situation) (trouble vol
 		return trouble
 	}
 
+	found, err := g.config.Volumes(asking, []volume.ID{w.id})
+	if err != nil {
+		g.config.Log.Warn("growing without knowing the volume's type and size", "volume", w.id, "error", err)
+	}
+	if trouble = s.fitTo(found[w.id]); trouble.Reason != "" {
+		return trouble
+	}
+
 	size, forRate := s.target()
 	what := fmt.Sprintf("from %s to %s, since the volume is %s", quantity(s.size), quantity(size), fullness(s))
 	if forRate {
@@ -100,15 +112,41 @@ func (g *Grower) grow(ctx context.Context, w *watched, s situation) (trouble vol
 		return notice(reasonWouldGrow, "Cleat would raise the request %s", what)
 	}
 	if g.gate.Take() > 0 {
-		return trouble
+		return w.told
 	}
 	switch err := g.raise(ctx, w, size, s.history.including(s.last.Started).with(s.now)); {
 	case err == nil:
 		g.tell(w, corev1.EventTypeNormal, notice(reasonGrown, "Cleat raised the request %s", what))
 	case !apierrors.IsConflict(err):
+		if apierrors.IsForbidden(err) || apierrors.IsInvalid(err) {
+			w.refused = s.now
+		}
 		return notice(reasonFailed, "Cleat could not raise the request %s: %v", what, err)
 	}
 	return trouble
+}
+
+// fitTo takes in what EC2 shows of the volume, which may be nothing, and says why it cannot grow, if that is so.
+func (s *situation) fitTo(v volume.Volume) (trouble volume.Notice) {
+	// A volume that was grown outside Kubernetes is ahead of its claim, and a step from the claim's size would add nothing.
+	if s.Bytes.Total() > s.size {
+		s.size = max(s.size, int64(v.SizeGiB)*volume.GiB)
+	}
+	switch most := int64(v.MaxGiB()) * volume.GiB; {
+	case s.size >= s.rule.limit:
+		return s.atLimit()
+	case most > s.size:
+		// A request past it would be refused whole, and leave the room up to it unused.
+		s.rule.limit = min(s.rule.limit, most)
+	case most > 0:
+		return notice(reasonAtLimit, "The volume is %s, and a %s volume can have no more than %s: free some space, or move to a type that can be larger",
+			fullness(*s), v.Type, quantity(most))
+	}
+	return trouble
+}
+
+func (s situation) atLimit() volume.Notice {
+	return notice(reasonAtLimit, "The volume is %s, and has reached its limit of %s: raise %s, or free some space", fullness(s), quantity(s.rule.limit), keyLimit)
 }
 
 // raise writes the request and the history together, and only to the very claim that was measured: so one crossing makes one resize.

@@ -145,11 +145,8 @@ func (s situation) target() (size int64, forRate bool) {
 	stepped := float64(s.size+s.rule.step.bytes) + s.rule.step.share*float64(s.size)
 	least := max(stepped, s.needed(0, clearance))
 	untilAllowed := s.history.including(s.last.Started).with(s.now).nextChance().Sub(s.now)
-	// A larger volume optimizes for longer, and so must last longer.
-	want := least
-	for range 3 {
-		want = max(least, s.needed(max(untilAllowed, optimizing(s.within(want))), clearance))
-	}
+	// Optimizing moves the blocks that were written, so the space that is added does not prolong it.
+	want := max(least, s.needed(max(untilAllowed, optimizing(s.size)), clearance))
 	return s.within(want), s.within(want) > s.within(least)
 }
 

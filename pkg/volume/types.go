@@ -46,6 +46,12 @@ func limitsOf(t Type, p Placement) (limits, bool) {
 	return l, ok
 }
 
+// MaxGiB is the largest size to which the volume can grow. It is 0 for a type whose rules are not known.
+func (v Volume) MaxGiB() int32 {
+	l, _ := limitsOf(v.Type, v.Placement)
+	return l.maxGiB
+}
+
 func volumeType(into *Type) setter {
 	return func(value string) error {
 		t := Type(clean(value))
