@@ -267,6 +267,7 @@ var actions = map[string]func(*Sim, *request) *Error{
 	"DescribeAvailabilityZones":    (*Sim).describeZones,
 	"DescribeInstanceTypes":        (*Sim).describeInstanceTypes,
 	"DescribeInstances":            (*Sim).describeInstances,
+	"DescribeLockedSnapshots":      (*Sim).describeLocks,
 	"DescribeSnapshots":            (*Sim).describeSnapshots,
 	"DescribeVolumeStatus":         (*Sim).describeVolumeStatus,
 	"DescribeVolumes":              (*Sim).describeVolumes,

@@ -244,6 +244,20 @@ func (s *Sim) describeSnapshots(r *request) *Error {
 	return err
 }
 
+func (s *Sim) describeLocks(r *request) *Error {
+	snapshots, err := listing[Snapshot]{
+		store: &s.snapshots, idParameter: "SnapshotId", pageCap: 1000,
+		exists: func(snap Snapshot) bool { return snap.State != Deleted },
+		keep:   func(snap Snapshot) bool { return snap.LockMode != "" },
+	}.list(s, r, r.seen)
+	writeSet(&r.out, "snapshotSet", snapshots, func(snap Snapshot) {
+		r.out.text("snapshotId", snap.ID)
+		r.out.text("lockState", snap.lockState(r.seen))
+		r.out.time("lockExpiresOn", snap.LockedUntil)
+	})
+	return err
+}
+
 func writeSnapshot(w *xmlWriter, snap Snapshot) {
 	w.text("snapshotId", snap.ID)
 	w.text("volumeId", snap.VolumeID)

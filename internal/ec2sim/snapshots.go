@@ -124,7 +124,7 @@ func (s *Sim) lockSnapshot(r *request) *Error {
 	}
 	until, err := s.lockExpiry(r)
 	mode, coolOff := r.get("LockMode"), r.number("CoolOffPeriod")
-	binding := snap.LockMode == "compliance" && snap.LockedUntil.After(s.now) && !snap.CoolOffUntil.After(s.now)
+	binding := snap.lockState(s.now) == "compliance"
 	switch {
 	case err != nil:
 		return err
@@ -141,17 +141,27 @@ func (s *Sim) lockSnapshot(r *request) *Error {
 	}
 	snap.LockMode, snap.LockedUntil, snap.CoolOffUntil = mode, until, time.Time{}
 	if coolOff != 0 {
-		snap.CoolOffUntil, mode = s.now.Add(time.Duration(coolOff)*time.Hour), "compliance-cooloff"
+		snap.CoolOffUntil = s.now.Add(time.Duration(coolOff) * time.Hour)
 	}
 	s.putSnapshot(snap)
 	r.out.text("snapshotId", snap.ID)
-	r.out.text("lockState", mode)
+	r.out.text("lockState", snap.lockState(s.now))
 	r.out.optionalNumber("lockDuration", r.number("LockDuration"))
 	r.out.optionalNumber("coolOffPeriod", coolOff)
 	r.out.time("coolOffPeriodExpiresOn", snap.CoolOffUntil)
 	r.out.time("lockCreatedOn", s.now)
 	r.out.time("lockExpiresOn", until)
 	return nil
+}
+
+func (snap Snapshot) lockState(at time.Time) string {
+	switch {
+	case !snap.LockedUntil.After(at):
+		return "expired"
+	case snap.CoolOffUntil.After(at):
+		return "compliance-cooloff"
+	}
+	return snap.LockMode
 }
 
 func (s *Sim) lockExpiry(r *request) (time.Time, *Error) {

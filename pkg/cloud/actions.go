@@ -27,6 +27,7 @@ var (
 	describeInstances     = description("DescribeInstances")
 	describeInstanceTypes = description("DescribeInstanceTypes")
 	describeSnapshots     = description("DescribeSnapshots")
+	describeLocks         = description("DescribeLockedSnapshots")
 	describeZones         = description("DescribeAvailabilityZones")
 )
 

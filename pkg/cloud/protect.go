@@ -2,6 +2,8 @@ package cloud
 
 import (
 	"context"
+	"slices"
+	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
@@ -10,17 +12,33 @@ import (
 	"github.com/cleat/cleat/pkg/volume"
 )
 
-// protect turns on fast restore and locks the snapshot. IAM does not let us read whether that was done, so both are
-// just sent. The lock comes last, so that a failing fast restore does not repeat it: EC2 refuses that once it has cooled off.
-func (c *Cloud) protect(ctx context.Context, id volume.SnapshotID, spec volume.SnapshotSpec) error {
-	if err := c.enableFastRestore(ctx, id, spec); err != nil || spec.Lock.Mode == "" {
+// protect turns on fast restore and locks the snapshot. aws-ebs-csi-driver's IAM policy does not let us read whether that was
+// done, so both are just sent. The lock comes last, so that a failing fast restore does not repeat it.
+func (c *Cloud) protect(ctx context.Context, s volume.Snapshot, spec volume.SnapshotSpec) error {
+	if err := c.enableFastRestore(ctx, s.ID, spec); err != nil || spec.Lock.Mode == "" {
 		return err
 	}
 	_, err := call(ctx, c, lockSnapshot, c.ec2.LockSnapshot, &ec2.LockSnapshotInput{
-		SnapshotId: new(string(id)), LockMode: types.LockMode(spec.Lock.Mode),
+		SnapshotId: new(string(s.ID)), LockMode: types.LockMode(spec.Lock.Mode),
 		LockDuration: optional(spec.Lock.Days), ExpirationDate: optional(spec.Lock.Until), CoolOffPeriod: optional(spec.Lock.CoolOffHours),
 	})
+	if wasRefused(err) && spec.Lock.Mode == string(types.LockModeCompliance) && c.lockBinds(ctx, s, spec.Lock) {
+		return nil
+	}
 	return err
+}
+
+// lockBinds reports whether an earlier try's compliance lock has cooled off, after which EC2 refuses the same request.
+// Asking again without the cool-off would not tell: on a snapshot that has no lock, that makes one which nobody can undo.
+func (c *Cloud) lockBinds(ctx context.Context, s volume.Snapshot, lock volume.Lock) bool {
+	out, err := call(ctx, c, describeLocks, c.ec2.DescribeLockedSnapshots, &ec2.DescribeLockedSnapshotsInput{SnapshotIds: []string{string(s.ID)}})
+	if err != nil {
+		return false
+	}
+	least := later(lock.Until, s.Started.AddDate(0, 0, int(lock.Days))).Truncate(time.Second)
+	return slices.ContainsFunc(out.Snapshots, func(l types.LockedSnapshotsInfo) bool {
+		return l.LockState == types.LockStateCompliance && !aws.ToTime(l.LockExpiresOn).Before(least)
+	})
 }
 
 func (c *Cloud) enableFastRestore(ctx context.Context, id volume.SnapshotID, spec volume.SnapshotSpec) error {

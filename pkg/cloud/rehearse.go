@@ -84,6 +84,7 @@ func (c *Cloud) dryReads() []dryRun {
 		dry(c, describeInstances, "", c.ec2.DescribeInstances, &ec2.DescribeInstancesInput{DryRun: yes}),
 		dry(c, describeInstanceTypes, "", c.ec2.DescribeInstanceTypes, &ec2.DescribeInstanceTypesInput{DryRun: yes}),
 		dry(c, describeSnapshots, "", c.ec2.DescribeSnapshots, &ec2.DescribeSnapshotsInput{DryRun: yes, OwnerIds: []string{"self"}}),
+		dry(c, describeLocks, "", c.ec2.DescribeLockedSnapshots, &ec2.DescribeLockedSnapshotsInput{DryRun: yes}),
 		dry(c, describeZones, "", c.ec2.DescribeAvailabilityZones, &ec2.DescribeAvailabilityZonesInput{DryRun: yes}),
 	}
 }

@@ -24,6 +24,7 @@ type sdk struct {
 	DescribeAvailabilityZones    method[ec2.DescribeAvailabilityZonesInput, ec2.DescribeAvailabilityZonesOutput]
 	DescribeInstanceTypes        method[ec2.DescribeInstanceTypesInput, ec2.DescribeInstanceTypesOutput]
 	DescribeInstances            method[ec2.DescribeInstancesInput, ec2.DescribeInstancesOutput]
+	DescribeLockedSnapshots      method[ec2.DescribeLockedSnapshotsInput, ec2.DescribeLockedSnapshotsOutput]
 	DescribeSnapshots            method[ec2.DescribeSnapshotsInput, ec2.DescribeSnapshotsOutput]
 	DescribeVolumeStatus         method[ec2.DescribeVolumeStatusInput, ec2.DescribeVolumeStatusOutput]
 	DescribeVolumes              method[ec2.DescribeVolumesInput, ec2.DescribeVolumesOutput]
@@ -57,6 +58,7 @@ func newSDK(config Config) sdk {
 		DescribeAvailabilityZones:    client.DescribeAvailabilityZones,
 		DescribeInstanceTypes:        client.DescribeInstanceTypes,
 		DescribeInstances:            client.DescribeInstances,
+		DescribeLockedSnapshots:      client.DescribeLockedSnapshots,
 		DescribeSnapshots:            client.DescribeSnapshots,
 		DescribeVolumeStatus:         client.DescribeVolumeStatus,
 		DescribeVolumes:              client.DescribeVolumes,

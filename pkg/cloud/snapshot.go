@@ -36,7 +36,7 @@ func (c *Cloud) CreateSnapshot(ctx context.Context, spec volume.SnapshotSpec) (v
 			return s, nil
 		}
 		const kept = "%w; snapshot %s is kept, and is not ready until that step works"
-		switch err := c.protect(ctx, s.ID, spec); {
+		switch err := c.protect(ctx, s, spec); {
 		case err == nil:
 			return s, nil
 		case volume.KindOf(err).Final() && spec.Recorded != "":
@@ -60,10 +60,16 @@ func (c *Cloud) findRecorded(ctx context.Context, spec volume.SnapshotSpec) (vol
 	if err != nil || s.State == volume.SnapshotPending {
 		return s, err
 	}
-	named, err := c.snapshotsNamed.Read(ctx, spec.Name, time.Now())
-	tellDuplicates(ctx, spec, s, named.Value)
-	return s, err
+	// The search only feeds an Event, and in a large account it is slow.
+	searching, cancel := context.WithTimeout(ctx, duplicateSearch)
+	defer cancel()
+	if named, err := c.snapshotsNamed.Read(searching, spec.Name, time.Now()); err == nil {
+		tellDuplicates(ctx, spec, s, named.Value)
+	}
+	return s, nil
 }
+
+const duplicateSearch = 5 * time.Second
 
 // findOrTake has no client token to lean on. It takes a snapshot only when a read shows none that is
 // too new to have missed one: ours, or one that the process before this one took.

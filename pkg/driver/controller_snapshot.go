@@ -37,8 +37,9 @@ func (c *controller) takeSnapshot(ctx context.Context, spec volume.SnapshotSpec,
 		}
 	}
 	s, err := c.Cloud.CreateSnapshot(ctx, spec)
-	if err != nil && records && spec.Recorded == "" && s.State == volume.SnapshotCompleted {
-		// The sidecar records an id only from a success. Its next call gets the error, which can then be final.
+	if err != nil && records && spec.Recorded == "" && (s.State == volume.SnapshotCompleted || s.State == volume.SnapshotFailed) {
+		// The sidecar records an id only from a success, and deletes only what it has recorded.
+		// Its next call gets the error, which can then be final.
 		s.State, err = volume.SnapshotPending, nil
 	}
 	return toCSISnapshot(s), err

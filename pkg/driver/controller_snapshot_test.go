@@ -178,6 +178,61 @@ func TestSnapshotWhoseFirstReplyWasLostIsRecordedThoughItsLockIsRefused(t *testi
 	})
 }
 
+func TestFailedSnapshotWhoseFirstReplyWasLostIsRecorded(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.sim.Inject("CreateSnapshot", ec2sim.Fault{Spoil: true})
+		id, again := w.pendingSnapshot(map[string]string{})
+		var recorded volume.SnapshotID
+		w.config.RecordedSnapshot = func(context.Context, string) (volume.SnapshotID, error) { return recorded, nil }
+		w.restart()
+		time.Sleep(time.Minute)
+		s, err := again()
+		w.ok(err)
+		equal(w, "snapshot and readiness", fmt.Sprint(s.GetSnapshotId(), s.GetReadyToUse()), fmt.Sprint(id, false))
+		recorded = volume.SnapshotID(id)
+		_, err = again()
+		w.fails(err, codes.FailedPrecondition, id, "failed in EC2")
+	})
+}
+
+func TestComplianceLockThatHasCooledOffCountsAsDone(t *testing.T) {
+	inStaleWorlds(t, func(w *world) {
+		class := map[string]string{"lockMode": "compliance", "lockDuration": "7", "lockCoolOffPeriod": "1"}
+		id, again := w.pendingSnapshot(class)
+		time.Sleep(time.Minute)
+		w.sim.Inject("LockSnapshot", ec2sim.Fault{Code: "OperationNotPermitted"})
+		_, err := again()
+		w.fails(err, codes.FailedPrecondition, "is kept")
+		equal(w, "the lock after a refusal", w.sim.Snapshot(id).LockMode, "")
+
+		for range 2 {
+			s, err := again()
+			w.ok(err)
+			equal(w, "ready", s.GetReadyToUse(), true)
+			time.Sleep(2 * time.Hour)
+		}
+		class["lockDuration"] = "30"
+		_, err = again()
+		w.fails(err, codes.FailedPrecondition, "can only be extended")
+	})
+}
+
+func TestSearchForDuplicatesDoesNotHoldUpReadiness(t *testing.T) {
+	inWorld(t, func(w *world) {
+		_, again := w.pendingSnapshot(map[string]string{})
+		time.Sleep(time.Minute)
+		defer w.sim.Intercept(func(c ec2sim.Call) (fault ec2sim.Fault) {
+			if c.Action == "DescribeSnapshots" && c.Params.Has("Filter.1.Name") {
+				fault.Code = "InternalError"
+			}
+			return fault
+		})()
+		s, err := again()
+		w.ok(err)
+		equal(w, "ready", s.GetReadyToUse(), true)
+	})
+}
+
 func TestUnknownSnapshotHidesNoOther(t *testing.T) {
 	inWorld(t, func(w *world) {
 		// EC2 is not sure to say which id it means.

@@ -31,6 +31,7 @@ var optionalActions = map[string]string{
 	"ec2:CreateTags":                   "changing a volume's tags",
 	"ec2:DeleteTags":                   "removing a volume's tags",
 	"ec2:LockSnapshot":                 "snapshot locks",
+	"ec2:DescribeLockedSnapshots":      "retrying a compliance lock",
 	"ec2:EnableFastSnapshotRestores":   "fast snapshot restore",
 	"ec2:DescribeVolumeStatus":         "blockAttachUntilInitialized",
 	"ec2:DescribeInstanceTypes":        "spreading volumes over an instance's EBS cards",
