@@ -14,7 +14,12 @@ func usageOf(disks *host.Host) http.Handler {
 		mounted, err := disks.Volumes(ctx)
 		report := usage.Report{Volumes: map[volume.ID]usage.Filesystem{}}
 		for _, m := range mounted {
-			if u := m.Usage; !m.Block && u.TotalBytes > 0 {
+			switch u := m.Usage; {
+			case m.Dead != "":
+				report.Dead = append(report.Dead, m.ID)
+			case m.Block || u.TotalBytes == 0:
+				report.Unmeasured = append(report.Unmeasured, m.ID)
+			default:
 				report.Volumes[m.ID] = usage.Filesystem{
 					Bytes:  usage.Amount{Used: u.UsedBytes, Available: u.AvailableBytes},
 					Inodes: usage.Amount{Used: u.UsedInodes, Available: u.AvailableInodes},

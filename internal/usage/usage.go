@@ -37,9 +37,13 @@ type Filesystem struct {
 	Inodes Amount `json:"inodes"`
 }
 
-// Report holds the working filesystems of one node.
+// Report holds every volume that is mounted on one node, each in one field.
 type Report struct {
+	// Volumes are the working filesystems.
 	Volumes map[volume.ID]Filesystem `json:"volumes"`
+	Dead    []volume.ID              `json:"dead,omitempty"`
+	// Unmeasured are block volumes, and filesystems that did not answer in time.
+	Unmeasured []volume.ID `json:"unmeasured,omitempty"`
 }
 
 // Handler serves what measure returns.

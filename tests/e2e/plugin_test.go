@@ -212,6 +212,7 @@ func (p pluginTest) causesOnTwoNodes() {
 
 func (p pluginTest) causesThatPass() {
 	p.wantCause("pod/dead", volume.DeadMount, "mount", "shut down", "kubectl delete pod -n "+p.Namespace+" dead")
+	p.wantStates(map[string]volumes.State{"dead": volumes.DeadMount})
 	p.DeletePod("dead")
 	p.CreatePod(cluster.Pod{Name: "dead", Claim: "dead", Node: cluster.Node1})
 
@@ -244,7 +245,7 @@ func (p pluginTest) doctorFindsItSound() {
 	p.Must(err)
 	find(report, doctor.OK, "registered with kubelet on 2 of 2 nodes")
 	find(report, doctor.OK, "assumed-role/ebs-csi/dummy")
-	find(report, doctor.OK, "16 of 20 actions are allowed")
+	find(report, doctor.OK, "17 of 21 actions are allowed")
 	find(report, doctor.OK, "The snapshot CRDs are installed")
 	out, _, _ := p.cleat("", "doctor")
 	p.t.Logf("kubectl cleat doctor\n%s", out)
@@ -258,18 +259,27 @@ func (p pluginTest) doctorFindsItSound() {
 	find(report, doctor.Warning, `StorageClass capital has encrypted: "True"`)
 }
 
-func (p pluginTest) listsVolumes() {
+// wantStates returns all rows, by claim.
+func (p pluginTest) wantStates(states map[string]volumes.State) map[string]volumes.Row {
+	p.t.Helper()
 	listing, err := askCleat[volumes.Listing](p, 0, "volumes")
 	p.Must(err)
 	rows := map[string]volumes.Row{}
 	for _, row := range listing.Items {
 		rows[row.Claim] = row
 	}
-	for claim, want := range map[string]volumes.State{"held": volumes.Attached, "kms": volumes.Pending, "untagged": volumes.AttachFailed, "far": volumes.Detached} {
+	for claim, want := range states {
 		if got := rows[claim].State; got != want {
 			p.t.Errorf("%s is listed as %s, want %s", claim, got, want)
 		}
 	}
+	return rows
+}
+
+func (p pluginTest) listsVolumes() {
+	rows := p.wantStates(map[string]volumes.State{
+		"held": volumes.Attached, "kms": volumes.Pending, "untagged": volumes.AttachFailed, "far": volumes.Detached, "refused": volumes.NotMounted,
+	})
 	if row := rows["held"]; string(row.Volume) != p.VolumeID("held") || row.Type != "gp3" || row.SizeBytes != volume.GiB ||
 		row.Zone != cluster.Zone || !slices.Equal(row.Nodes, []string{cluster.Node1}) || row.IOPS != 3000 || row.Use == nil || row.Use.Bytes.Used == 0 {
 		p.t.Errorf("held is listed as %+v", row)

@@ -127,6 +127,7 @@ func TestAnotherAccountDoesNotMakeVolumesMissing(t *testing.T) {
 		w.put(node, `spec: {providerID: "aws:///us-east-1a/i-0000000000000dead"}`)
 	}
 	w.put(pv, "spec: {csi: {volumeHandle: vol-0000000000000dead}}")
+	w.served["node-a/v1/usage"] = `{"unmeasured": ["vol-0000000000000dead"]}`
 	w.run("explain", "pod/db").want(exitOK, "for another account")
 	w.run("volumes").want(exitOK, "Attached", "for another account")
 	w.run("doctor").want(exitOK, "for another account")

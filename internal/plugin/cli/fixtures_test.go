@@ -50,7 +50,7 @@ func (w *world) install() {
 	w.bind("data", "pv", "$VOL")
 	w.put(attachment, "spec: {attacher: ebs.csi.aws.com, nodeName: a, source: {persistentVolumeName: pv}}, status: {attached: true}")
 	w.putPod(pod, "a", ready)
-	w.served["node-a/v1/usage"], w.served["node-b/v1/usage"] = "{}", "{}"
+	w.served["node-a/v1/usage"], w.served["node-b/v1/usage"] = `{"unmeasured": ["$VOL"]}`, "{}"
 }
 
 func (w *world) addVolume(tags map[string]string) string {

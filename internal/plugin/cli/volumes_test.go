@@ -14,6 +14,8 @@ func TestVolumesStates(t *testing.T) {
 	for want, arrange := range map[string]func(*world){
 		"$VOL gp3 1Gi - us-east-1a a Attached": func(*world) {},
 		"- Detached":                           func(w *world) { w.remove(attachment) },
+		"a NotMounted":                         func(w *world) { w.served["node-a/v1/usage"] = "{}" },
+		"a DeadMount":                          func(w *world) { w.served["node-a/v1/usage"] = `{"dead": ["$VOL"]}` },
 		"a Attaching":                          (*world).unattached,
 		"a AttachFailed":                       func(w *world) { w.put(attachment, "status: {attached: false, attachError: {message: x}}") },
 		"a Detaching":                          func(w *world) { w.put(attachment, "metadata: {deletionTimestamp: @ago(1s)}") },
@@ -24,6 +26,7 @@ func TestVolumesStates(t *testing.T) {
 		"Missing":                              func(w *world) { w.put(pv, "spec: {csi: {volumeHandle: vol-0000000000000dead}}") },
 		"a Attached\n": func(w *world) { // too new for EC2 to be sure, though its claim is old
 			w.put(pv, "metadata: {creationTimestamp: @ago(2s)}, spec: {csi: {volumeHandle: vol-0000000000000dead}}")
+			delete(w.served, "node-a/v1/usage")
 		},
 		"$VOL io2":                        func(w *world) { w.ec2.UpdateVolume(w.words["$VOL"], func(v *ec2sim.Volume) { v.Type = "io2" }) },
 		"data $VOL":                       func(w *world) { w.put(pv, `spec: {csi: null, awsElasticBlockStore: {volumeID: "aws:///$VOL"}}`) },
@@ -56,7 +59,7 @@ func TestVolumesSelectsAndFormats(t *testing.T) {
 func TestVolumesShowsUseWhereANodePluginCanBeAsked(t *testing.T) {
 	w := newWorld(t)
 	delete(w.served, "node-a/v1/usage")
-	w.run("volumes").want(exitOK, "1Gi - us-east-1a", "did not answer on 1 node")
+	w.run("volumes").want(exitOK, "1Gi - us-east-1a a Attached", "did not answer on 1 node")
 	w.served["node-a/v1/usage"] = `{"volumes": {"$VOL": {"bytes": {"used": 801, "available": 199}}}}`
 	w.run("volumes").want(exitOK, "1Gi 81% us-east-1a", "!Note")
 	w.refuse["/proxy"] = http.StatusForbidden

@@ -12,8 +12,8 @@ import (
 
 var stateStyles = map[State]terminal.Style{
 	Attached: terminal.Green,
-	Pending:  terminal.Yellow, Attaching: terminal.Yellow, Detaching: terminal.Yellow, Resizing: terminal.Yellow, Terminating: terminal.Yellow,
-	AttachFailed: terminal.Red, DetachFailed: terminal.Red, ResizeFailed: terminal.Red, Lost: terminal.Red, Missing: terminal.Red, "Failed": terminal.Red,
+	Pending:  terminal.Yellow, Attaching: terminal.Yellow, NotMounted: terminal.Yellow, Detaching: terminal.Yellow, Resizing: terminal.Yellow, Terminating: terminal.Yellow,
+	AttachFailed: terminal.Red, DeadMount: terminal.Red, DetachFailed: terminal.Red, ResizeFailed: terminal.Red, Lost: terminal.Red, Missing: terminal.Red, "Failed": terminal.Red,
 }
 
 // Print writes the table.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -23,7 +24,7 @@ const (
 	askedAtOnce = 64
 )
 
-// addUse asks the node plugins how full their filesystems are. That takes pods/proxy, never nodes/proxy.
+// addUse asks the node plugins how their mounts are, and how full. That takes pods/proxy, never nodes/proxy.
 func (l *Listing) addUse(ctx context.Context, cluster *view.Cluster) {
 	onNode := map[string][]*Row{}
 	for i, row := range l.Items {
@@ -79,9 +80,19 @@ func measure(ctx context.Context, cluster *view.Cluster, pod view.DriverPod, row
 		return err
 	}
 	for _, row := range rows {
-		if filesystem, ok := report.Volumes[row.Volume]; ok {
-			row.Use = &filesystem
-		}
+		row.takeFrom(report)
 	}
 	return nil
+}
+
+func (r *Row) takeFrom(report usage.Report) {
+	switch filesystem, measured := report.Volumes[r.Volume]; {
+	case measured:
+		r.Use = &filesystem
+	case slices.Contains(report.Dead, r.Volume) && slices.Contains([]State{Attached, Resizing, ResizeFailed}, r.State):
+		r.State = DeadMount
+	// Only one of a shared volume's nodes is asked, and a node-local volume's id is not known here.
+	case r.State == Attached && len(r.Nodes) == 1 && r.Volume.Valid() && !slices.Contains(report.Unmeasured, r.Volume):
+		r.State = NotMounted
+	}
 }

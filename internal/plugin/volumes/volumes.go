@@ -30,6 +30,8 @@ const (
 	Attaching    State = "Attaching"
 	AttachFailed State = "AttachFailed"
 	Attached     State = "Attached"
+	NotMounted   State = "NotMounted" // attached, and the node says that it has no mount
+	DeadMount    State = "DeadMount"
 	Detaching    State = "Detaching"
 	DetachFailed State = "DetachFailed"
 	Resizing     State = "Resizing"
