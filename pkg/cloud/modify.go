@@ -80,6 +80,9 @@ func (m modifier) start(ctx context.Context, s poll.Sighting[volume.Volume]) (fu
 	case m.answeredBy(ctx, v, known):
 		return nil, nil
 	}
+	if err := m.takeInPrerequisite(ctx, v); err != nil {
+		return nil, err
+	}
 	if _, err := m.change.Target(ctx, v); err != nil {
 		return nil, err
 	}
@@ -102,6 +105,33 @@ func (m modifier) start(ctx context.Context, s poll.Sighting[volume.Volume]) (fu
 		return func() error { return m.confirm(ctx, v, err) }, nil
 	}
 	return nil, err
+}
+
+// takeInPrerequisite makes the rest of the wish a part of the change, for this round, if the change is possible only
+// with it: a size that takes the new type, or IOPS that take the new size.
+func (m *modifier) takeInPrerequisite(ctx context.Context, v volume.Volume) error {
+	capped := false
+	_, err := m.change.Target(volume.WithListener(context.Background(), func(volume.Notice) { capped = true }), v)
+	if err == nil && (!capped || m.change.OnlyGrows()) {
+		return nil
+	}
+	read := m.along
+	needed, err := read(ctx)
+	if err != nil {
+		return err
+	}
+	both, fits := m.change.And(needed)
+	if _, impossible := both.Target(context.Background(), v); fits && impossible == nil && both != m.change {
+		m.change = both
+		m.along = func(ctx context.Context) (volume.Change, error) {
+			now, err := read(ctx)
+			if err == nil && now != needed {
+				err = errLookAgain // it was withdrawn while the call waited its turn
+			}
+			return now, err
+		}
+	}
+	return nil
 }
 
 // request sends a modification, and never repeats it blindly: EC2 has no client token for it, and each one counts.
@@ -276,6 +306,9 @@ func (w *recordWatch) see(ctx context.Context, s poll.Sighting[modification]) (d
 		w.sawBusy = true
 		operation.HeldBy(ctx, volume.Unavailable.Errorf("%w", record.blocking()))
 		return false, nil
+	case hasCode(w.refusal, codeWrongState) && !w.sawBusy:
+		w.when.Idle = true
+		return sure, w.refusal
 	case modifiedTooOften(w.refusal) && !w.sawBusy:
 		spent := allowanceSpent(w.id, w.refusal, record)
 		operation.HeldBy(ctx, volume.Unavailable.Errorf("%w", spent))

@@ -95,7 +95,9 @@ func (c *controller) modify(ctx context.Context, id volume.ID, change volume.Cha
 		}
 		// A part that is not valid is left for its own call to refuse.
 		if mutation, err := volume.ParseMutation(wish.Parameters); err == nil && change.OnlyGrows() {
-			along = mutation.Change()
+			if _, err := mutation.Retagging(context.Background(), c.Tagging); err == nil {
+				along = mutation.Change()
+			}
 		}
 		if size, err := (volume.Capacity{Required: wish.SizeBytes}).GiB(0); err == nil && change.SizeGiB == 0 {
 			along.SizeGiB = size

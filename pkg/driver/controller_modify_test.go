@@ -130,10 +130,57 @@ func TestWholeWishIsOneModification(t *testing.T) {
 	})
 }
 
+func TestAChangeThatIsPossibleOnlyWithTheRestOfTheWish(t *testing.T) {
+	inStaleWorlds(t, func(w *world) {
+		for _, c := range []struct {
+			from, want ec2sim.Shape
+			class      map[string]string
+		}{
+			{ec2sim.Shape{Type: "gp2", GiB: 1000}, ec2sim.Shape{Type: "gp3", GiB: 20000, IOPS: 3000, Throughput: 250}, map[string]string{"type": "gp3"}},
+			{ec2sim.Shape{Type: "gp3", GiB: 4}, ec2sim.Shape{Type: "gp3", GiB: 100, IOPS: 8000, Throughput: 125}, map[string]string{"iops": "8000"}},
+			{ec2sim.Shape{Type: "gp3", GiB: 4}, ec2sim.Shape{Type: "gp3", GiB: 100, IOPS: 8000, Throughput: 1000}, map[string]string{"iops": "8000", "throughput": "1000"}},
+			{ec2sim.Shape{Type: "gp3", GiB: 10}, ec2sim.Shape{Type: "st1", GiB: 125}, map[string]string{"type": "st1"}},
+		} {
+			size := int64(c.want.GiB)
+			w.config.Wish = claimWish{SizeBytes: size * volume.GiB, Parameters: c.class}.Wish
+			w.restart()
+			sizeFirst, classFirst := w.sim.AddVolume(ec2sim.Volume{Shape: c.from}).ID, w.sim.AddVolume(ec2sim.Volume{Shape: c.from}).ID
+			w.ok(w.expand(w.ctx(), sizeFirst, size))
+			w.ok(w.modify(classFirst, c.class))
+			equal(w, "shape, size first", w.sim.Volume(sizeFirst).Shape, c.want)
+			equal(w, "shape, class first", w.sim.Volume(classFirst).Shape, c.want)
+		}
+		equal(w, "ModifyVolume calls", len(w.sim.Calls("ModifyVolume")), 8)
+		equal(w, "notices", len(w.notices), 0)
+	})
+}
+
+func TestAPrerequisiteThatIsWithdrawnIsNotSent(t *testing.T) {
+	inWorld(t, func(w *world) {
+		size := 125 * volume.GiB
+		w.config.Wish = func(context.Context, volume.ID) (wish volume.Wish, _ error) {
+			wish.SizeBytes, size = size, 0
+			return wish, nil
+		}
+		w.restart()
+		w.fails(w.modify(w.oldVolume(), map[string]string{"type": "st1"}), codes.OutOfRange, "125 to")
+		equal(w, "ModifyVolume calls", len(w.sim.Calls("ModifyVolume")), 0)
+	})
+}
+
+func TestARefusalForTheVolumesStateIsFinal(t *testing.T) {
+	inStaleWorlds(t, func(w *world) {
+		w.sim.Inject("ModifyVolume", ec2sim.Fault{Code: "IncorrectState"})
+		w.fails(w.expand(w.ctx(), w.oldVolume(), 200), codes.FailedPrecondition, "IncorrectState")
+		time.Sleep(time.Minute)
+		equal(w, "ModifyVolume calls", len(w.sim.Calls("ModifyVolume")), 1)
+	})
+}
+
 func TestBadPartOfAWishDoesNotStopTheGoodOne(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.sim.Update(func(s *ec2sim.Settings) { s.Quotas.IOPS = map[string]int{"io2": 100} })
-		for _, class := range []map[string]string{{"ipos": "1"}, {"throughput": "9999"}, {"type": "io2", "iops": "5000"}} {
+		for _, class := range []map[string]string{{"ipos": "1"}, {"throughput": "9999"}, {"type": "io2", "iops": "5000"}, {"throughput": "250", "tagSpecification_1": "aws:x=y"}} {
 			w.config.Wish = claimWish{Parameters: class}.Wish
 			w.restart()
 			id := w.oldVolume()
