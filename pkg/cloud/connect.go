@@ -42,11 +42,13 @@ func (c Connection) Load(ctx context.Context) (Config, error) {
 	if err != nil {
 		return Config{}, err
 	}
-	if loaded.Region = strings.ToLower(strings.TrimSpace(loaded.Region)); loaded.Region == "" {
-		region, err := c.Region(ctx)
-		if err != nil {
+	region := strings.ToLower(strings.TrimSpace(loaded.Region))
+	if region == "" {
+		if region, err = c.Region(ctx); err != nil {
 			return Config{}, err
 		}
+	}
+	if region != loaded.Region {
 		// Loaded again, since the STS client behind IRSA needs the region too.
 		if loaded, err = loadSettings(ctx, region); err != nil {
 			return Config{}, err

@@ -66,6 +66,9 @@ func TestCredentialsOutlastASilentServerAndAreRenewedAhead(t *testing.T) {
 	}
 }
 
+// regionAsTyped must be cleaned for STS too, which refuses it as it is.
+const regionAsTyped = " US-East-1\n"
+
 // useOnly hides the machine's AWS settings, and points every endpoint at the test's server.
 func useOnly(t *testing.T, url string, environment map[string]string) {
 	for _, variable := range os.Environ() {
@@ -73,7 +76,7 @@ func useOnly(t *testing.T, url string, environment map[string]string) {
 			t.Setenv(name, "")
 		}
 	}
-	environment["AWS_REGION"], environment["AWS_ENDPOINT_URL"], environment["AWS_EC2_METADATA_SERVICE_ENDPOINT"] = "us-east-1", url, url
+	environment["AWS_REGION"], environment["AWS_ENDPOINT_URL"], environment["AWS_EC2_METADATA_SERVICE_ENDPOINT"] = regionAsTyped, url, url
 	environment["AWS_CONFIG_FILE"], environment["AWS_SHARED_CREDENTIALS_FILE"] = os.DevNull, os.DevNull
 	for name, value := range environment {
 		t.Setenv(name, value)

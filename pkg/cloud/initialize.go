@@ -40,14 +40,14 @@ func (c *Cloud) awaitInitialized(ctx context.Context, id volume.ID) error {
 	}
 }
 
+// initialized goes by the state, or without one by the progress: EC2 documents both as optional.
 func initialized(status types.VolumeStatusItem) bool {
-	if status.VolumeStatus == nil {
-		return false
-	}
-	for _, detail := range status.VolumeStatus.Details {
-		if detail.Name == types.VolumeStatusNameInitializationState {
-			return aws.ToString(detail.Status) == "completed"
+	if status.VolumeStatus != nil {
+		for _, detail := range status.VolumeStatus.Details {
+			if detail.Name == types.VolumeStatusNameInitializationState {
+				return aws.ToString(detail.Status) == "completed"
+			}
 		}
 	}
-	return false
+	return status.InitializationStatusDetails != nil && aws.ToInt64(status.InitializationStatusDetails.Progress) == 100
 }
