@@ -67,8 +67,8 @@ func (ds disks) open(s Source) (*device, error) {
 		err = fmt.Errorf("%s changed while it was being opened", found.path)
 	} else if d.size < mib {
 		err = fmt.Errorf("%s has a size of %d bytes", found.path, d.size)
-	} else {
-		_, err = d.read(0, pageBytes)
+	} else if _, err = d.read(0, pageBytes); fenced(err) {
+		err = nil
 	}
 	if err != nil {
 		d.close()
@@ -76,6 +76,10 @@ func (ds disks) open(s Source) (*device, error) {
 	}
 	return d, nil
 }
+
+// fenced reports whether a read met another node's NVMe reservation. The disk has answered, and a
+// standby needs the device to take the reservation over.
+func fenced(err error) bool { return errors.Is(err, unix.EBADE) }
 
 func openNode(n node) (*device, error) {
 	file, err := os.OpenFile(n.path, os.O_RDONLY|unix.O_DIRECT, 0)

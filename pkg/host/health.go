@@ -20,7 +20,7 @@ func (d disks) fault(table mountTable, m mountPoint) string {
 		return "its filesystem has shut down"
 	case !b.block && forcedReadOnly(table, m):
 		return "its filesystem has turned read-only, as it does after an error"
-	case d.failsReads(b.number):
+	case d.failsReads(b):
 		return "its disk fails reads"
 	}
 	return ""
@@ -37,8 +37,8 @@ func forcedReadOnly(table mountTable, m mountPoint) bool {
 	return slices.Contains(m.superOptions, "emergency_ro") || meantWritable && slices.Contains(m.superOptions, "ro")
 }
 
-func (d disks) failsReads(n devnum) bool {
-	name, err := d.named(n)
+func (d disks) failsReads(b backing) bool {
+	name, err := d.named(b.number)
 	if err != nil {
 		return false
 	}
@@ -48,5 +48,5 @@ func (d disks) failsReads(n devnum) bool {
 	}
 	defer opened.close()
 	_, err = opened.read(0, pageBytes)
-	return err != nil
+	return err != nil && (!b.block || !fenced(err))
 }

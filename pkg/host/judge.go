@@ -76,14 +76,17 @@ func refuse(s Source, found, remedy string) error {
 
 // refuseSigned refuses a disk that says it is something other than what is wanted.
 func refuseSigned(s Source, sig signature, wanted volume.Filesystem) error {
+	const eraseStale = "From a repair pod, list them with `wipefs DEVICE` and erase the stale one"
 	switch {
+	case sig.table != "" && mountsAs(sig.content, wanted):
+		return refuse(s, fmt.Sprintf("has %s: %s on the whole disk, and a %s partition table", severalSignatures, sig.content, oneLine(sig.table)), eraseStale)
 	case sig.table != "":
 		return refuse(s, fmt.Sprintf("has a %s partition table", oneLine(sig.table)),
 			"Choose a partition with the PersistentVolume's partition attribute, or use volumeMode Block")
 	case sig.content == "" || mountsAs(sig.content, wanted):
 		return nil
 	case sig.content == severalSignatures:
-		return refuse(s, "has "+severalSignatures, "From a repair pod, list them with `wipefs DEVICE` and erase the stale one")
+		return refuse(s, "has "+severalSignatures, eraseStale)
 	case familyOf(sig.content) != "":
 		fsType := volume.Filesystem(sig.content)
 		if fsType != volume.Ext3 {

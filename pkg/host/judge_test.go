@@ -86,7 +86,7 @@ func TestNeverDestroyData_OtherContentIsRefused(t *testing.T) {
 		"MBR over a stale filesystem": {func(d *disk) {
 			tool("mkfs.ext4", "-q")(d)
 			d.partition("dos")
-		}, volume.Ext4, saying("dos partition table")},
+		}, volume.Ext4, saying("ext4 on the whole disk, and a dos partition table", "wipefs")},
 		"only the second GPT": {func(d *disk) {
 			d.partition("gpt")
 			d.writeAt(0, make([]byte, mib))

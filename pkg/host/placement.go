@@ -30,6 +30,19 @@ func (h *Host) placements(table mountTable) []placement {
 	return all
 }
 
+// ifOrphaned is for a block target, which kubelet forgets if it restarts between its own step and the unpublish.
+const ifOrphaned = "If that pod no longer exists, unmount the path on the node"
+
+// targetsOf returns the paths at which a pod can still reach the volume.
+func (h *Host) targetsOf(table mountTable, handle volume.ID) (paths []string) {
+	for _, p := range h.placements(table) {
+		if p.published && p.handle == handle && !h.disks.behind(p.mountPoint).gone {
+			paths = append(paths, p.path)
+		}
+	}
+	return paths
+}
+
 // placementOf says whose a mount is: by Cleat's record, else by kubelet's, else by the configured prefix.
 func (h *Host) placementOf(m mountPoint) (placement, bool) {
 	if record, ok := h.state.mount(m.path); ok {

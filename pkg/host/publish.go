@@ -68,9 +68,9 @@ func (h *Host) refuseSecondPod(r PublishRequest) error {
 	if err != nil {
 		return err
 	}
-	for _, p := range h.placements(table) {
-		if p.published && p.handle == r.Handle && !sameEntry(p.path, r.Target) {
-			return volume.Blocked.Because(volume.VolumeBusy, "%s is for one pod at a time (ReadWriteOncePod), and is published at %s", r.ID, p.path)
+	for _, path := range h.targetsOf(table, r.Handle) {
+		if !sameEntry(path, r.Target) {
+			return volume.Blocked.Because(volume.VolumeBusy, "%s is for one pod at a time (ReadWriteOncePod), and is published at %s. %s", r.ID, path, ifOrphaned)
 		}
 	}
 	return nil
@@ -163,7 +163,7 @@ func (h *Host) settle(ctx context.Context, r PublishRequest, m mountPoint, has, 
 	if p, ok := h.placementOf(m); ok && !p.recorded && has|readOnly == wanted {
 		return false, h.unmount(ctx, r.ID, r.Target)
 	}
-	return false, volume.Exists.Errorf("%s is already published at %s as %s, not %s", r.ID, r.Target, has, wanted)
+	return false, volume.Exists.Errorf("%s is already published at %s as %s, not %s: delete the pod, so that it gets the new options", r.ID, r.Target, has, wanted)
 }
 
 // confirm checks the outcome against the mount table, in case a path was covered or replaced on the way.
@@ -191,7 +191,7 @@ func (h *Host) bindWithFlags(ctx context.Context, r PublishRequest, staged mount
 		return bind(staged.path, r.Target)
 	}
 	scratch := h.scratchPath(r.Handle)
-	if err := os.Mkdir(scratch, 0o700); err != nil {
+	if err := os.MkdirAll(scratch, 0o700); err != nil {
 		return err
 	}
 	remount := unix.MS_REMOUNT | unix.MS_BIND | uintptr(flags)

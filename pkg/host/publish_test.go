@@ -127,7 +127,7 @@ func TestTheSameTargetWithOtherOptions(t *testing.T) {
 			m.wantError(d.publish("writer", as(volume.Ext4)), volume.Exists, "", "as a block device")
 			return
 		}
-		m.wantError(d.publish("writer", options("noexec")), volume.Exists, "", "not rw,noexec")
+		m.wantError(d.publish("writer", options("noexec")), volume.Exists, "", "not rw,noexec", "delete the pod")
 		m.wantError(d.publish("writer", as("")), volume.Exists, "", "as a filesystem")
 	})
 }

@@ -31,7 +31,7 @@ func (h *Host) Unpublish(ctx context.Context, handle volume.ID, target string) e
 		if h.heldByAnother(table, h.sourceAt(handle, target), target) {
 			return nil
 		}
-		if err := h.vacate(ctx, handle, target); err != nil {
+		if err := h.handBack(ctx, handle, target); err != nil {
 			return err
 		}
 		if err := h.disks.removeViews(target); err != nil {
@@ -63,7 +63,7 @@ func (h *Host) Unstage(ctx context.Context, handle volume.ID, path string) error
 					h.remember(path, s, false)
 				}
 			}
-			if err := h.vacate(ctx, handle, path); err != nil {
+			if err := h.handBack(ctx, handle, path); err != nil {
 				return err
 			}
 		}
@@ -111,10 +111,8 @@ func (h *Host) awaitRelease(ctx context.Context, s Source) error {
 		return err
 	}
 	// A pod can have a block volume open without a claim on it.
-	for _, p := range h.placements(table) {
-		if p.published && p.handle == s.Handle {
-			return volume.Blocked.Because(volume.VolumeBusy, "%s is still published at %s", s.ID, p.path)
-		}
+	if targets := h.targetsOf(table, s.Handle); len(targets) > 0 {
+		return volume.Blocked.Because(volume.VolumeBusy, "%s is still published at %s. %s", s.ID, targets[0], ifOrphaned)
 	}
 	disk, err := h.disks.locate(s)
 	if err == nil {
@@ -145,6 +143,18 @@ func (h *Host) awaitRelease(ctx context.Context, s Source) error {
 		return h.busy(s.ID, "is unmounted here but not released", d.number)
 	}
 	return err
+}
+
+// handBack vacates one of kubelet's paths. Kubelet then removes it, and keeps the volume in use for as long as that fails.
+func (h *Host) handBack(ctx context.Context, id volume.ID, path string) error {
+	if err := h.vacate(ctx, id, path); err != nil {
+		return err
+	}
+	if _, err := os.Lstat(path); err == nil {
+		volume.Tell(ctx, volume.VolumeBusy, "%s is unmounted, but %s holds files that were written to the node's own disk. "+
+			"Kubelet keeps the volume until they are gone: move them away on the node", id, path)
+	}
+	return nil
 }
 
 // vacate unmounts a path and removes it if it is empty. Removing it makes the kernel drop the copies

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -93,6 +94,29 @@ func TestNeverDestroyData_NothingUnderAMountPointIsRemoved(t *testing.T) {
 	d.wantData(d.staging())
 	d.wantData(d.target("a"))
 	m.wantFile(d.target("file"), precious)
+}
+
+func TestFilesThatKeepKubeletFromReleasingAreNamed(t *testing.T) {
+	m := newMachine(t)
+	d := m.newDisk(volume.Ext4, smallDisk)
+	m.write(d.staging()+"/data", precious)
+	d.use("a")
+	var notices []volume.Notice
+	ctx := volume.WithListener(t.Context(), func(n volume.Notice) { notices = append(notices, n) })
+	m.must(errors.Join(m.Unpublish(ctx, d.id, d.target("a")), m.Unstage(ctx, d.id, d.staging())))
+	if len(notices) != 1 || notices[0].Reason != volume.VolumeBusy || !strings.Contains(notices[0].Message, d.staging()) {
+		t.Fatalf("the notices are %v", notices)
+	}
+}
+
+func TestAForgottenBlockTargetCountsOnlyWhileItsDiskIsThere(t *testing.T) {
+	onePod := func(r *PublishRequest) { r.Exclusive = true }
+	m := newMachine(t)
+	d := m.newDisk("", smallDisk).use("forgotten")
+	m.wantError(d.unstage(), volume.Blocked, volume.VolumeBusy, d.target("forgotten"), "unmount the path")
+	d.detach()
+	d.attach()
+	m.must(errors.Join(d.stage(), d.publish("b", onePod), d.unpublish("b"), d.unstage()))
 }
 
 func TestStackedMountsAreAllReleased(t *testing.T) {

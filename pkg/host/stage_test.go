@@ -52,6 +52,19 @@ func TestEveryCallCanBeRepeatedAtOnceAndAfterARestart(t *testing.T) {
 	})
 }
 
+func TestTheStateDirectoryCanBeRemovedAtAnyTime(t *testing.T) {
+	forEach(t, []volume.Filesystem{volume.Ext4, ""}, func(_ *testing.T, m *machine, fs volume.Filesystem) {
+		d := m.newDisk(fs, smallDisk)
+		for _, step := range []func() error{
+			func() error { return d.stage() }, func() error { return d.stage() }, func() error { return d.publish("a", options("noexec")) },
+			func() error { return d.unpublish("a") }, d.unstage,
+		} {
+			m.must(os.RemoveAll(filepath.Dir(m.state.formats)))
+			m.must(step())
+		}
+	})
+}
+
 func (m *machine) wantMatches(text string, patterns ...string) {
 	m.t.Helper()
 	for _, pattern := range patterns {

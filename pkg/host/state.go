@@ -109,7 +109,10 @@ func (s state) forgetFormat(source Source) error {
 	if err := os.Remove(s.formatFile(source)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return syncPath(s.formats)
+	if err := syncPath(s.formats); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
 }
 
 func (s state) mountFile(path string) string { return filepath.Join(s.mounts, digest(path)+".json") }
@@ -145,6 +148,10 @@ func load[Record any](file string, into *Record) bool {
 func save[Record formatRecord | mountRecord](file string, record Record, durably bool) error {
 	content, err := json.Marshal(record)
 	if err != nil {
+		return err
+	}
+	// The directory lies beside the socket, which is also made again if someone removes it.
+	if err := os.MkdirAll(filepath.Dir(file), 0o700); err != nil {
 		return err
 	}
 	temporary := file + ".new"
