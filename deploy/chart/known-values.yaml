@@ -101,6 +101,7 @@ controller:
   volumes: []
   volumeMounts: []
 node:
+  resizeRepair: act
   kubeletPath: /var/lib/kubelet
   selinux: false
   legacyXFS: false

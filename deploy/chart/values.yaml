@@ -129,6 +129,7 @@ controller:
   volumeMounts: []
 
 node:
+  resizeRepair: act # off, report or act: see docs/resize.md
   kubeletPath: /var/lib/kubelet
   selinux: false
   legacyXFS: false

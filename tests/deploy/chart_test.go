@@ -201,6 +201,18 @@ func TestModesAsPeopleTypeThem(t *testing.T) {
 	wantArgs(t, controller.Template.Spec.Containers[0], "--drift-repair=off", "--resize-repair=report")
 }
 
+func TestTheNodeOnlyReportsWhatItMayNotWrite(t *testing.T) {
+	for values, want := range map[string]string{
+		`node: {}`:                  "act",
+		`node: {resizeRepair: off}`: "off",
+		`node: {serviceAccount: {disableMutation: true}}`:                    "report",
+		`node: {resizeRepair: off, serviceAccount: {disableMutation: true}}`: "off",
+	} {
+		_, node := workloads(t, render(t, "ebs", values))
+		wantArgs(t, node.Template.Spec.Containers[0], "--resize-repair="+want)
+	}
+}
+
 func TestStraySpacesAreDropped(t *testing.T) {
 	controller, node := workloads(t, render(t, "ebs", `{controller: {k8sTagClusterId: " prod "}, node: {kubeletPath: "/data "}}`))
 	wantArgs(t, controller.Template.Spec.Containers[0], "--k8s-tag-cluster-id=prod")

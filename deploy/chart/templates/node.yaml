@@ -37,6 +37,9 @@ spec:
         - {{ include "cleat.plugin" $part | indent 10 | trim }}
             - --kubelet-registration-path={{ $socket }}
             - --plugin-registration-path={{ $kubelet }}/plugins_registry
+            {{- /* Without the right to write, it can still report. */}}
+            {{- $resizeRepair := include "cleat.mode" (list "node.resizeRepair" $node.resizeRepair) }}
+            - --resize-repair={{ ternary (replace "act" "report" $resizeRepair) $resizeRepair (not (empty $node.serviceAccount.disableMutation)) }}
             {{- if ge (int $node.volumeAttachLimit) 0 }}
             - --volume-attach-limit={{ $node.volumeAttachLimit }}
             {{- end }}

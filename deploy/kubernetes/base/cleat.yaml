@@ -332,6 +332,7 @@ spec:
             - --v=2
             - --kubelet-registration-path=/var/lib/kubelet/plugins/ebs.csi.aws.com/csi.sock
             - --plugin-registration-path=/var/lib/kubelet/plugins_registry
+            - --resize-repair=act
           env:
             - { name: CSI_ENDPOINT, value: "unix:///var/lib/kubelet/plugins/ebs.csi.aws.com/csi.sock" }
             - { name: CSI_NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
