@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test RACE=1, demo, guest, e2e, dist-check]
+        target: [lint, test RACE=1, demo, e2e, dist-check]
     steps:
       - uses: actions/checkout@v5
         with:
@@ -37,3 +37,18 @@ jobs:
         with:
           name: cluster-logs
           path: out/e2e
+
+  guest:
+    name: make guest
+    runs-on: ubuntu-24.04
+    container: debian:12 # the guest is made of Debian's packages
+    timeout-minutes: 60
+    steps:
+      - run: apt-get update -qq && apt-get install -qq -y --no-install-recommends ca-certificates git make
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-go@v6
+        with:
+          go-version: "1.26"
+      - run: make guest

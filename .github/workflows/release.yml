@@ -47,7 +47,7 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - run: make dist VERSION="$GITHUB_REF_NAME"
+      - run: make disk-tools dist VERSION="$GITHUB_REF_NAME"
       - run: scripts/dist-check.sh dist
       - run: gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --generate-notes --prerelease=${{ contains(github.ref_name, '-') }}
         env:
