@@ -3,6 +3,7 @@ package inventory
 import (
 	"context"
 	"iter"
+	"reflect"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/apis/meta/internalversion"
@@ -68,7 +69,7 @@ func newCacheOfSome[O kube.Object, List runtime.Object, T Summary](inv *Inventor
 		}
 		return object
 	}
-	informer := cache.NewSharedIndexInformer(cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{
+	shared := cache.NewSharedIndexInformer(cache.ToListWatcherWithWatchListSemantics(&cache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
 			return listByPages(ctx, from, keep, shrink)
 		},
@@ -80,9 +81,9 @@ func newCacheOfSome[O kube.Object, List runtime.Object, T Summary](inv *Inventor
 			return filter(all, keep), nil
 		},
 	}, inv.API), kind, 0, cache.Indexers{})
-	utilruntime.Must(informer.SetTransform(func(object any) (any, error) { return shrink(object.(runtime.Object)), nil }))
-	inv.informers = append(inv.informers, informer)
-	return &Cache[T]{informer}
+	utilruntime.Must(shared.SetTransform(func(object any) (any, error) { return shrink(object.(runtime.Object)), nil }))
+	inv.informers = append(inv.informers, informer{shared, reflect.TypeOf(kind).Elem().Name()})
+	return &Cache[T]{shared}
 }
 
 // listByPages serves an API server that cannot stream its lists. An informer's own list would

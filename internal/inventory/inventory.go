@@ -6,7 +6,9 @@ package inventory
 import (
 	"context"
 	"errors"
+	"fmt"
 	"iter"
+	"strings"
 	"sync"
 
 	corev1 "k8s.io/api/core/v1"
@@ -32,11 +34,16 @@ type Inventory struct {
 	CSINodes    *Cache[CSINode]
 
 	wanted              []func(key string) bool
-	informers           []cache.SharedIndexInformer
+	informers           []informer
 	volumesByID         func(string) iter.Seq[*Volume]
 	podsByClaim         func(string) iter.Seq[*Pod]
 	attachmentsByVolume func(string) iter.Seq[*Attachment]
 	attachmentsByNode   func(string) iter.Seq[*Attachment]
+}
+
+type informer struct {
+	cache.SharedIndexInformer
+	kind string
 }
 
 // New makes an inventory, which fills once Run runs.
@@ -80,10 +87,15 @@ func (inv *Inventory) Run(ctx context.Context) error {
 
 // Ready says whether the caches have been filled.
 func (inv *Inventory) Ready() error {
+	var unread []string
 	for _, informer := range inv.informers {
 		if !informer.HasSynced() {
-			return errors.New("still reading volumes, claims, pods and attachments from the Kubernetes API; if this lasts, the log says why")
+			unread = append(unread, informer.kind)
 		}
+	}
+	if len(unread) > 0 {
+		return fmt.Errorf("still reading from the Kubernetes API: %s. If this lasts, the log says why; "+
+			"the right to list them comes with the chart's value for a feature, and not with its flag", strings.Join(unread, ", "))
 	}
 	return nil
 }

@@ -2,8 +2,10 @@ package inventory
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 	"testing"
 	"testing/synctest"
 
@@ -12,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
+	clienttesting "k8s.io/client-go/testing"
 
 	"github.com/cleat/cleat/internal/kube/kubetest"
 	"github.com/cleat/cleat/pkg/volume"
@@ -47,6 +50,20 @@ func TestAudience(t *testing.T) {
 				got = append(got, fmt.Sprintf("%T %s", object, object.(metav1.Object).GetUID()))
 			}
 			kubetest.Want(t, fmt.Sprint(subject), got, want...)
+		}
+	})
+}
+
+func TestReadyNamesWhatCannotBeListed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := kubetest.New(t)
+		api.PrependReactor("list", "pods", func(clienttesting.Action) (bool, runtime.Object, error) {
+			return true, nil, errors.New("forbidden")
+		})
+		inv := New(api.Clientset, api.Client)
+		kubetest.StartTask(t, inv.Run)
+		if err := inv.Ready(); err == nil || !strings.Contains(err.Error(), "API: Pod. ") {
+			t.Errorf("Ready says %v, want it to name pods alone", err)
 		}
 	})
 }

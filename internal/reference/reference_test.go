@@ -5,6 +5,7 @@ import (
 	"maps"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -112,5 +113,19 @@ func TestProblemsSayWhatToDo(t *testing.T) {
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Errorf("(-want +got)\n%s", diff)
+	}
+}
+
+func TestEveryAlertIsDocumented(t *testing.T) {
+	var names [2][]string
+	for i, path := range []string{"deploy/monitoring/alerts.yaml", "docs/monitoring.md"} {
+		text, err := os.ReadFile(root + "/" + path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		names[i] = slices.Compact(slices.Sorted(slices.Values(regexp.MustCompile(`\bCleat[A-Z]\w+`).FindAllString(string(text), -1))))
+	}
+	if len(names[0]) == 0 || !slices.Equal(names[0], names[1]) {
+		t.Errorf("the alerts are %q, and the page names %q", names[0], names[1])
 	}
 }
