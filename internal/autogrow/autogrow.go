@@ -80,6 +80,8 @@ type watched struct {
 
 	trend    trend
 	measured time.Time
+	// shown is the volume as EC2 last showed it, if it has.
+	shown volume.Volume
 	// refused is when Kubernetes last turned down a larger request.
 	refused time.Time
 	// trouble is this pass's. told is the last one that became an Event.

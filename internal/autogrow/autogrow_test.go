@@ -218,6 +218,13 @@ func TestGrowthStopsAtTheTypesMaximum(t *testing.T) {
 		r.wantRequest(16384*gib, 0)
 		r.wantEvent("AutoGrowAtLimit: The volume is 88% full, and a gp2 volume can have no more than 16Ti")
 
+		r.set(func() { r.volumeType = "" })
+		r.fill(0, 5*time.Minute)
+		r.restart()
+		r.fill(0, 5*time.Minute)
+		r.wantRequest(16384*gib, 0)
+		r.wantEvent("AutoGrowFailed: The volume is 88% full, but EC2 has not said")
+
 		r.set(func() { r.volumeType = "gp3" })
 		r.fill(0, 5*time.Minute)
 		r.wantRequest(20480*gib, 1)
@@ -234,6 +241,14 @@ func TestGrowsThoughTheTypeIsNotKnown(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAVolumeOfUnknownTypeStopsWhereAnyTypeDoes(t *testing.T) {
+	inRig(t, 15360*gib, 14000*gib, marks{keyLimit: "64Ti"}, nil, func(r *rig) {
+		r.set(func() { r.volumeType = "" })
+		r.fill(0, 5*time.Minute)
+		r.wantRequest(16384*gib, 1)
+	})
 }
 
 func TestAFastWriterGetsWhatLastsUntilTheNextChanceAndNoMore(t *testing.T) {

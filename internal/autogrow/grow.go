@@ -33,6 +33,9 @@ const (
 	askEC2For = 5 * time.Second
 	// retryRefused keeps claims that a quota or a class holds back from using up the cap that all share.
 	retryRefused = 2 * time.Minute
+
+	// anyTypeHolds is how far a volume grows while its type is not known. Only magnetic volumes end earlier.
+	anyTypeHolds = 16384 * volume.GiB
 )
 
 var troubles = []volume.Reason{reasonWouldGrow, reasonInvalid, reasonAtLimit, reasonTooLate, reasonUnmeasured, reasonFailed}
@@ -97,9 +100,12 @@ func (g *Grower) grow(ctx context.Context, w *watched, s situation) (trouble vol
 
 	found, err := g.config.Volumes(asking, []volume.ID{w.id})
 	if err != nil {
-		g.config.Log.Warn("growing without knowing the volume's type and size", "volume", w.id, "error", err)
+		g.config.Log.Warn("could not read the volume's type and size", "volume", w.id, "error", err)
 	}
-	if trouble = s.fitTo(found[w.id]); trouble.Reason != "" {
+	if v, ok := found[w.id]; ok {
+		w.shown = v
+	}
+	if trouble = s.fitTo(w.shown); trouble.Reason != "" {
 		return trouble
 	}
 
@@ -135,6 +141,10 @@ func (s *situation) fitTo(v volume.Volume) (trouble volume.Notice) {
 	switch most := int64(v.MaxGiB()) * volume.GiB; {
 	case s.size >= s.rule.limit:
 		return s.atLimit()
+	case v.Type == "" && s.size < anyTypeHolds:
+		s.rule.limit = min(s.rule.limit, anyTypeHolds)
+	case v.Type == "":
+		return notice(reasonFailed, "The volume is %s, but EC2 has not said whether its type can be larger than %s: the controller's log says why", fullness(*s), quantity(s.size))
 	case most > s.size:
 		// A request past it would be refused whole, and leave the room up to it unused.
 		s.rule.limit = min(s.rule.limit, most)
