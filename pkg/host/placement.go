@@ -3,6 +3,7 @@ package host
 import (
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/cleat/cleat/internal/keys"
@@ -36,7 +37,11 @@ const ifOrphaned = "If that pod no longer exists, unmount the path on the node"
 // targetsOf returns the paths at which a pod can still reach the volume.
 func (h *Host) targetsOf(table mountTable, handle volume.ID) (paths []string) {
 	for _, p := range h.placements(table) {
-		if p.published && p.handle == handle && !h.disks.behind(p.mountPoint).gone {
+		if !p.published || p.handle != handle {
+			continue
+		}
+		// A block target opens by number, which the volume may get again at its next attach.
+		if b := h.disks.behind(p.mountPoint); !b.gone || b.block && slices.Contains(h.disks.owners(b.number), p.id) {
 			paths = append(paths, p.path)
 		}
 	}

@@ -109,13 +109,19 @@ func TestFilesThatKeepKubeletFromReleasingAreNamed(t *testing.T) {
 	}
 }
 
-func TestAForgottenBlockTargetCountsOnlyWhileItsDiskIsThere(t *testing.T) {
+func TestAForgottenBlockTargetCountsOnlyWhileItReachesTheDisk(t *testing.T) {
 	onePod := func(r *PublishRequest) { r.Exclusive = true }
 	m := newMachine(t)
 	d := m.newDisk("", smallDisk).use("forgotten")
 	m.wantError(d.unstage(), volume.Blocked, volume.VolumeBusy, d.target("forgotten"), "unmount the path")
-	d.detach()
-	d.attach()
+
+	// Attached again under the same number, the disk is within the old target's reach.
+	m.must(errors.Join(os.Remove(d.path), unix.Mknod(d.path, unix.S_IFBLK|0o600, int(d.number))))
+	m.wantError(d.publish("b", onePod), volume.Blocked, volume.VolumeBusy, d.target("forgotten"))
+	m.wantError(d.unstage(), volume.Blocked, volume.VolumeBusy, d.target("forgotten"))
+
+	m.must(errors.Join(os.Remove(d.link()), os.Remove(d.path)))
+	d.attach() // the old loop device is still open, so this one has another number
 	m.must(errors.Join(d.stage(), d.publish("b", onePod), d.unpublish("b"), d.unstage()))
 }
 
