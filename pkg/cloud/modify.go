@@ -111,8 +111,9 @@ func (m modifier) start(ctx context.Context, s poll.Sighting[volume.Volume]) (fu
 // with it: a size that takes the new type, or IOPS that take the new size.
 func (m *modifier) takeInPrerequisite(ctx context.Context, v volume.Volume) error {
 	capped := false
-	_, err := m.change.Target(volume.WithListener(context.Background(), func(volume.Notice) { capped = true }), v)
-	if err == nil && (!capped || m.change.OnlyGrows()) {
+	alone, err := m.change.Target(volume.WithListener(context.Background(), func(volume.Notice) { capped = true }), v)
+	possibleAlone := err == nil
+	if possibleAlone && (!capped || m.change.OnlyGrows()) {
 		return nil
 	}
 	read := m.along
@@ -121,7 +122,7 @@ func (m *modifier) takeInPrerequisite(ctx context.Context, v volume.Volume) erro
 		return err
 	}
 	both, fits := m.change.And(needed)
-	if _, impossible := both.Target(context.Background(), v); fits && impossible == nil && both != m.change {
+	if together, err := both.Target(context.Background(), v); fits && err == nil && (!possibleAlone || together.IOPS > alone.IOPS) {
 		m.change = both
 		m.along = func(ctx context.Context) (volume.Change, error) {
 			now, err := read(ctx)

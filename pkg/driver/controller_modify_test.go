@@ -155,6 +155,17 @@ func TestAChangeThatIsPossibleOnlyWithTheRestOfTheWish(t *testing.T) {
 	})
 }
 
+func TestACapThatNoSizeLiftsDoesNotTieAClassToTheSize(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.sim.Update(func(s *ec2sim.Settings) { s.Quotas.GiB = map[string]int{"gp3": 1000} })
+		w.config.Wish = claimWish{SizeBytes: 5000 * volume.GiB}.Wish
+		w.restart()
+		id := w.sim.AddVolume(ec2sim.Volume{Shape: ec2sim.Shape{Type: "gp3", GiB: 500}}).ID
+		w.ok(w.modify(id, map[string]string{"iops": "100000"}))
+		equal(w, "shape", w.sim.Volume(id).Shape, ec2sim.Shape{Type: "gp3", GiB: 500, IOPS: 80000, Throughput: 125})
+	})
+}
+
 func TestAPrerequisiteThatIsWithdrawnIsNotSent(t *testing.T) {
 	inWorld(t, func(w *world) {
 		size := 125 * volume.GiB
