@@ -22,23 +22,30 @@ func (c *Cloud) protect(ctx context.Context, s volume.Snapshot, spec volume.Snap
 		SnapshotId: new(string(s.ID)), LockMode: types.LockMode(spec.Lock.Mode),
 		LockDuration: optional(spec.Lock.Days), ExpirationDate: optional(spec.Lock.Until), CoolOffPeriod: optional(spec.Lock.CoolOffHours),
 	})
-	if wasRefused(err) && spec.Lock.Mode == string(types.LockModeCompliance) && c.lockBinds(ctx, s, spec.Lock) {
+	if !wasRefused(err) || spec.Lock.Mode != string(types.LockModeCompliance) {
+		return err
+	}
+	switch binds, readErr := c.lockBinds(ctx, s, spec.Lock); {
+	case binds:
 		return nil
+	case readErr != nil:
+		// The read's kind decides, since a lock that may be there is no certain failure.
+		return volume.KindOf(readErr).Errorf("%w; and asking whether the lock is already there: %w", err, readErr)
 	}
 	return err
 }
 
 // lockBinds reports whether an earlier try's compliance lock has cooled off, after which EC2 refuses the same request.
 // Asking again without the cool-off would not tell: on a snapshot that has no lock, that makes one which nobody can undo.
-func (c *Cloud) lockBinds(ctx context.Context, s volume.Snapshot, lock volume.Lock) bool {
+func (c *Cloud) lockBinds(ctx context.Context, s volume.Snapshot, lock volume.Lock) (bool, error) {
 	out, err := call(ctx, c, describeLocks, c.ec2.DescribeLockedSnapshots, &ec2.DescribeLockedSnapshotsInput{SnapshotIds: []string{string(s.ID)}})
 	if err != nil {
-		return false
+		return false, err
 	}
 	least := later(lock.Until, s.Started.AddDate(0, 0, int(lock.Days))).Truncate(time.Second)
 	return slices.ContainsFunc(out.Snapshots, func(l types.LockedSnapshotsInfo) bool {
 		return l.LockState == types.LockStateCompliance && !aws.ToTime(l.LockExpiresOn).Before(least)
-	})
+	}), nil
 }
 
 func (c *Cloud) enableFastRestore(ctx context.Context, id volume.SnapshotID, spec volume.SnapshotSpec) error {

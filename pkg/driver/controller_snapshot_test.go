@@ -211,6 +211,17 @@ func TestComplianceLockThatHasCooledOffCountsAsDone(t *testing.T) {
 			equal(w, "ready", s.GetReadyToUse(), true)
 			time.Sleep(2 * time.Hour)
 		}
+		for refusal, code := range map[string]codes.Code{"InternalError": codes.Unavailable, "UnauthorizedOperation": codes.FailedPrecondition} {
+			stop := w.sim.Intercept(func(c ec2sim.Call) (fault ec2sim.Fault) {
+				if c.Action == "DescribeLockedSnapshots" {
+					fault.Code = refusal
+				}
+				return fault
+			})
+			_, err = again()
+			w.fails(err, code, "DescribeLockedSnapshots")
+			stop()
+		}
 		class["lockDuration"] = "30"
 		_, err = again()
 		w.fails(err, codes.FailedPrecondition, "can only be extended")
