@@ -17,6 +17,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	clienttesting "k8s.io/client-go/testing"
+	"k8s.io/client-go/tools/record"
 
 	"github.com/cleat/cleat/internal/automation"
 	"github.com/cleat/cleat/internal/inventory"
@@ -218,8 +219,10 @@ func TestGrowthStopsAtTheTypesMaximum(t *testing.T) {
 		r.wantRequest(16384*gib, 0)
 		r.wantEvent("AutoGrowAtLimit: The volume is 88% full, and a gp2 volume can have no more than 16Ti")
 
+		told := r.api.Events()
 		r.set(func() { r.volumeType = "" })
 		r.fill(0, 5*time.Minute)
+		kubetest.Want(r.t, "Events once EC2 is silent about a known volume", r.api.Events(), told...)
 		r.restart()
 		r.fill(0, 5*time.Minute)
 		r.wantRequest(16384*gib, 0)
@@ -303,6 +306,32 @@ func TestARefusedRequestIsNotRepeatedAtEveryPass(t *testing.T) {
 		relented.Store(true)
 		kubetest.Pass(retryRefused)
 		r.wantRequest(125*gib, 1)
+	})
+}
+
+func TestARefusalIsNotToldAgainAfterAWaitForTheCap(t *testing.T) {
+	inRig(t, 100*gib, 85*gib, marks{keyLimit: "1Ti"}, nil, func(r *rig) {
+		r.stop()
+		for _, name := range []string{"second", "third"} {
+			pv, claim := kubetest.Bound(name, id)
+			claim.Spec.StorageClassName, claim.Spec.Resources, claim.Status.Capacity = r.claim.Spec.StorageClassName, r.claim.Spec.Resources, r.claim.Status.Capacity
+			attachment := kubetest.Attachment(pv, name)
+			attachment.Status.Attached = true
+			r.api.Put(pv)
+			r.api.Put(claim)
+			r.api.Put(attachment)
+			r.api.Put(kubetest.Pod(name, name, name))
+		}
+		r.api.PrependReactor("patch", "persistentvolumeclaims", func(clienttesting.Action) (bool, runtime.Object, error) {
+			return true, nil, apierrors.NewForbidden(corev1.Resource("persistentvolumeclaims"), "", errors.New("exceeded quota"))
+		})
+		events := record.NewFakeRecorder(100) // the real one folds repeats into one Event
+		r.config.Settings.PerMinute, r.config.Interval, r.config.Events = 1, 15*time.Second, events
+		r.restart()
+		kubetest.Pass(remindAfter - time.Minute)
+		if got := len(events.Events); got < 2 || got > 3 {
+			t.Errorf("%d Events, want one for each claim that had a turn", got)
+		}
 	})
 }
 

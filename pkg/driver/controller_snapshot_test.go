@@ -228,6 +228,17 @@ func TestComplianceLockThatHasCooledOffCountsAsDone(t *testing.T) {
 	})
 }
 
+func TestAWeakerLockDoesNotCountAsTheComplianceLock(t *testing.T) {
+	inWorld(t, func(w *world) {
+		id, again := w.pendingSnapshot(map[string]string{"lockMode": "compliance", "lockDuration": "7"})
+		time.Sleep(time.Minute)
+		w.byHand("LockSnapshot", map[string]string{"SnapshotId": id, "LockMode": "governance", "LockDuration": "30"})
+		w.sim.Inject("LockSnapshot", ec2sim.Fault{Code: "OperationNotPermitted"})
+		_, err := again()
+		w.fails(err, codes.FailedPrecondition, "is kept")
+	})
+}
+
 func TestSearchForDuplicatesDoesNotHoldUpReadiness(t *testing.T) {
 	inWorld(t, func(w *world) {
 		_, again := w.pendingSnapshot(map[string]string{})

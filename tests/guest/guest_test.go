@@ -113,6 +113,19 @@ func TestNeverDestroyData_AnUnreadableDiskIsNotTakenForABlankOne(t *testing.T) {
 	m.must(d.unmount())
 }
 
+func TestAnUnreadableBlockVolumeIsDeadAndIsNotPublishedAgain(t *testing.T) {
+	m := start(t, patient)
+	d := m.newDisk("").plug()
+	m.must(d.mount())
+	m.human("drive_del %s-drive", d.device)
+
+	_, err := d.Size(t.Context(), m.node)
+	m.wantError(err, codes.FailedPrecondition, "its disk fails reads")
+	m.must(d.unmount())
+	m.wantError(m.hurried(d.Mount), codes.Unavailable, "cannot read")
+	d.unplug()
+}
+
 // The guest is never told of the new size, so only the plugin's rescan can find it.
 func TestResizeOnce_AMountedFilesystemGrowsOnAMultipathDisk(t *testing.T) {
 	m := start(t, patient)
