@@ -88,7 +88,9 @@ dist-check: disk-tools ## Build this machine's release, and try it unpacked
 	rm -rf out/dist && scripts/dist.sh out/dist '$(or $(VERSION),v0.0.0)' $$(go env GOOS)/$$(go env GOARCH)
 	scripts/dist-check.sh out/dist
 
+# A cache for each checkout: findings cached by another name its files, where their nolint comments may be gone.
 .PHONY: lint
+lint: export GOLANGCI_LINT_CACHE = $(CLEAT_CACHE)/lint-results/$(firstword $(shell pwd | cksum))
 lint: ## Run golangci-lint and go vet
 	bin=$$(scripts/conda.sh lint-2.12.2 golangci-lint=2.12.2) && "$$bin/golangci-lint" run --allow-parallel-runners $(PKG)
 	go vet $(PKG)
