@@ -118,7 +118,7 @@ func run(ctx context.Context, o options) error {
 	}
 	plugin.Tasks = append(plugin.Tasks, readiness.Run)
 	plugin.Register = func(s grpc.ServiceRegistrar) {
-		csi.RegisterIdentityServer(s, driver.NewIdentity(readiness.Err))
+		csi.RegisterIdentityServer(s, driver.NewNamedIdentity(o.Driver.String(), readiness.Err))
 		csi.RegisterControllerServer(s, service)
 	}
 	return p.Run(ctx, plugin)

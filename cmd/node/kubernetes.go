@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/node"
 	"github.com/cleat/cleat/internal/node/lifecycle"
@@ -47,7 +48,7 @@ func (c *cluster) getNode(ctx context.Context, name string) (*corev1.Node, error
 }
 
 func (c *cluster) isAttachedHere(ctx context.Context, id volume.ID) (bool, error) {
-	attachment, err := kube.Find(ctx, c.client.Attachments, kube.AttachmentName(id, c.node))
+	attachment, err := kube.Find(ctx, c.client.Attachments, kube.AttachmentName(keys.Driver{}, id, c.node))
 	return attachment != nil, err
 }
 

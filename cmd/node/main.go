@@ -121,7 +121,7 @@ func assemble(ctx context.Context, o options, p *server.Process, cluster *cluste
 		Tasks:    append(tasks, parts.Tasks...),
 		Register: func(s grpc.ServiceRegistrar) {
 			// Probe ignores the features: a livenessprobe sidecar would restart a plugin that only waits for kubelet.
-			csi.RegisterIdentityServer(s, driver.NewIdentity(env.Info.Ready))
+			csi.RegisterIdentityServer(s, driver.NewNamedIdentity(o.Driver.String(), env.Info.Ready))
 			csi.RegisterNodeServer(s, service)
 		},
 	}, nil

@@ -22,6 +22,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/server/version"
 )
 
@@ -86,6 +87,9 @@ type EventClient = Resource[*corev1.Event, *corev1.EventList]
 
 // Client reaches the kinds that the node plugin works with.
 type Client struct {
+	// Driver is the install whose volumes the client looks up.
+	Driver keys.Driver
+
 	Nodes       Resource[*corev1.Node, *corev1.NodeList]
 	Volumes     Resource[*corev1.PersistentVolume, *corev1.PersistentVolumeList]
 	CSINodes    Resource[*storagev1.CSINode, *storagev1.CSINodeList]

@@ -18,6 +18,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/cleat/cleat/internal/handover"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/testutil/kubetest"
 	"github.com/cleat/cleat/pkg/volume"
@@ -84,7 +85,7 @@ func TestVolumeID(t *testing.T) {
 		{CSI: &corev1.CSIPersistentVolumeSource{Driver: volume.DriverName, VolumeHandle: " VOL-0000000A"}},
 		inTree("vol-0000000a"), inTree("aws:///vol-0000000a"), inTree("aws://us-east-1a/vol-0000000a"),
 	} {
-		if id, ok := kube.VolumeID(&corev1.PersistentVolumeSpec{PersistentVolumeSource: source}); !ok || id != vol {
+		if id, ok := kube.VolumeID(keys.Driver{}, &corev1.PersistentVolumeSpec{PersistentVolumeSource: source}); !ok || id != vol {
 			t.Errorf("%v gives %q, %v", source, id, ok)
 		}
 	}

@@ -16,12 +16,13 @@ import (
 	"github.com/cleat/cleat/pkg/volume"
 )
 
-// VolumeID returns the volume that a PersistentVolume names, if it is one of this driver's or an in-tree EBS one.
-func VolumeID(spec *corev1.PersistentVolumeSpec) (volume.ID, bool) {
+// VolumeID returns the volume that a PersistentVolume names, if it is one of the driver's.
+// Kubernetes hands in-tree EBS volumes to keys.DriverName, so they are never a trial's.
+func VolumeID(driver keys.Driver, spec *corev1.PersistentVolumeSpec) (volume.ID, bool) {
 	switch {
-	case spec.CSI != nil && spec.CSI.Driver == volume.DriverName:
+	case spec.CSI != nil && spec.CSI.Driver == driver.String():
 		return HandleID[volume.ID](spec.CSI.VolumeHandle), true
-	case spec.AWSElasticBlockStore != nil:
+	case spec.AWSElasticBlockStore != nil && !driver.IsTrial():
 		return HandleID[volume.ID](spec.AWSElasticBlockStore.VolumeID), true
 	}
 	return "", false
@@ -46,10 +47,10 @@ func ProvisionedBy(pv *corev1.PersistentVolume) string {
 	return pv.Annotations["pv.kubernetes.io/provisioned-by"]
 }
 
-// NodeDriver returns what kubelet has recorded of this driver on a node, or nil.
-func NodeDriver(node *storagev1.CSINode) *storagev1.CSINodeDriver {
-	for i, driver := range node.Spec.Drivers {
-		if driver.Name == volume.DriverName {
+// NodeDriver returns what kubelet has recorded of the driver on a node, or nil.
+func NodeDriver(driver keys.Driver, node *storagev1.CSINode) *storagev1.CSINodeDriver {
+	for i, registered := range node.Spec.Drivers {
+		if registered.Name == driver.String() {
 			return &node.Spec.Drivers[i]
 		}
 	}
@@ -57,8 +58,8 @@ func NodeDriver(node *storagev1.CSINode) *storagev1.CSINodeDriver {
 }
 
 // AttachmentName is the name that Kubernetes gives the VolumeAttachment of a volume and a node.
-func AttachmentName(id volume.ID, node string) string {
-	return fmt.Sprintf("csi-%x", sha256.Sum256([]byte(string(id)+volume.DriverName+node)))
+func AttachmentName(driver keys.Driver, id volume.ID, node string) string {
+	return fmt.Sprintf("csi-%x", sha256.Sum256([]byte(string(id)+driver.String()+node)))
 }
 
 // NodeIDAnnotation is where an attacher records, on a VolumeAttachment, the instance that it last tried to attach to.
@@ -74,8 +75,8 @@ type AttachmentTarget struct {
 }
 
 // TargetOf returns the target of a VolumeAttachment, or the zero value for another driver's.
-func TargetOf(va *storagev1.VolumeAttachment) (target AttachmentTarget) {
-	if va.Spec.Attacher != volume.DriverName {
+func TargetOf(driver keys.Driver, va *storagev1.VolumeAttachment) (target AttachmentTarget) {
+	if va.Spec.Attacher != driver.String() {
 		return target
 	}
 	target.Instance = volume.InstanceID(va.Annotations[NodeIDAnnotation])
@@ -83,7 +84,7 @@ func TargetOf(va *storagev1.VolumeAttachment) (target AttachmentTarget) {
 	case source.PersistentVolumeName != nil:
 		target.VolumeName = *source.PersistentVolumeName
 	case source.InlineVolumeSpec != nil:
-		target.Inline, _ = VolumeID(source.InlineVolumeSpec)
+		target.Inline, _ = VolumeID(driver, source.InlineVolumeSpec)
 	}
 	return target
 }
@@ -100,7 +101,7 @@ func Binds(pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim) boo
 // AttachedVolume finds the PersistentVolume of a volume that is attached to the node, by gets alone.
 // It returns ErrNoClaim if there is none.
 func (c *Client) AttachedVolume(ctx context.Context, id volume.ID, node string) (*corev1.PersistentVolume, error) {
-	attachment, err := Get(ctx, c.Attachments, AttachmentName(id, node))
+	attachment, err := Get(ctx, c.Attachments, AttachmentName(c.Driver, id, node))
 	if err != nil {
 		return nil, noClaim(err)
 	}

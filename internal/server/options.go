@@ -16,11 +16,13 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/server/version"
 )
 
 // Options are the flags that both plugins take.
 type Options struct {
+	Driver          keys.Driver
 	Endpoint        string
 	HTTPEndpoint    string
 	HealthEndpoint  string
@@ -35,6 +37,7 @@ type Options struct {
 
 // AddFlags declares the common flags.
 func (o *Options) AddFlags(fs *pflag.FlagSet) {
+	fs.Var(&o.Driver, "driver-name", "CSI driver name; any other than the default makes a trial, which runs beside the present driver")
 	fs.StringVar(&o.Endpoint, "endpoint", cmp.Or(os.Getenv("CSI_ENDPOINT"), "unix:///tmp/csi.sock"), "CSI socket, unix://PATH or tcp://HOST:PORT; also CSI_ENDPOINT")
 	fs.StringVar(&o.HTTPEndpoint, "http-endpoint", "", "address for /metrics, /healthz and /readyz, such as :3301")
 	fs.StringVar(&o.HealthEndpoint, "health-endpoint", "", "address for /healthz and /readyz alone, never with TLS, such as :9808")

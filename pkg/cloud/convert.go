@@ -41,6 +41,12 @@ func toVolume(v types.Volume) volume.Volume {
 		Source:      volume.Source{Volume: volume.ID(aws.ToString(v.SourceVolumeId))},
 		Created:     aws.ToTime(v.CreateTime),
 		Tags:        toTags(v.Tags),
+
+		TrimOnAttach: volume.Trim(v.TrimOnAttach),
+	}
+	if multi := v.MultiAvailabilityZoneConfiguration; multi != nil && len(multi.StandbyAvailabilityZones) > 0 {
+		standby := multi.StandbyAvailabilityZones[0]
+		converted.Standby = volume.Placement{Zone: aws.ToString(standby.AvailabilityZone), ZoneID: aws.ToString(standby.AvailabilityZoneId)}
 	}
 	if converted.Source.Volume == "" {
 		converted.Source.Snapshot = volume.SnapshotID(aws.ToString(v.SnapshotId))
@@ -52,6 +58,8 @@ func toVolume(v types.Volume) volume.Volume {
 				Device:   aws.ToString(a.Device),
 				State:    volume.AttachmentState(a.State),
 				Since:    aws.ToTime(a.AttachTime),
+				Zone:     aws.ToString(a.AvailabilityZone),
+				Trim:     volume.Trim(a.TrimState),
 			})
 		}
 	}
@@ -93,6 +101,9 @@ func toInstance(i types.Instance) instance {
 		MayHibernate: i.HibernationOptions != nil && aws.ToBool(i.HibernationOptions.Configured),
 		Devices:      map[string]volume.ID{},
 	}}
+	if i.Placement != nil {
+		converted.Zone = aws.ToString(i.Placement.AvailabilityZone)
+	}
 	if i.State != nil {
 		converted.State = volume.InstanceState(i.State.Name)
 	}

@@ -12,16 +12,22 @@ import (
 
 type identity struct {
 	csi.UnimplementedIdentityServer
+	name  string
 	ready func() error
 }
 
 // NewIdentity returns the Identity service of either plugin. ready says why the plugin cannot serve yet, or nil.
 func NewIdentity(ready func() error) csi.IdentityServer {
-	return &identity{ready: ready}
+	return NewNamedIdentity(volume.DriverName, ready)
 }
 
-func (*identity) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
-	return &csi.GetPluginInfoResponse{Name: volume.DriverName, VendorVersion: "cleat-" + version.String()}, nil
+// NewNamedIdentity is NewIdentity for a plugin that is installed under another driver name.
+func NewNamedIdentity(name string, ready func() error) csi.IdentityServer {
+	return &identity{name: name, ready: ready}
+}
+
+func (i *identity) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
+	return &csi.GetPluginInfoResponse{Name: i.name, VendorVersion: "cleat-" + version.String()}, nil
 }
 
 func (*identity) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilitiesRequest) (*csi.GetPluginCapabilitiesResponse, error) {

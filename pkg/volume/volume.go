@@ -87,7 +87,23 @@ type Volume struct {
 	Created     time.Time
 	Attachments []Attachment
 	Tags        map[string]string
+	// Standby is the zone of a Multi-AZ volume's second replica. Placement is then the active one's, and a failover swaps the two.
+	Standby Placement
+	// TrimOnAttach is what the next attachment will get. It is empty if EC2 does not say.
+	TrimOnAttach Trim
 }
+
+// MultiAZ reports whether the volume has a standby replica in another zone.
+func (v Volume) MultiAZ() bool { return v.Standby != Placement{} }
+
+// Trim says whether a disk takes discards, as EC2 spells it.
+type Trim string
+
+// The values of Trim.
+const (
+	TrimEnabled  Trim = "enabled"
+	TrimDisabled Trim = "disabled"
+)
 
 // Placement is where a volume lives.
 type Placement struct {
@@ -119,7 +135,14 @@ type Attachment struct {
 	Device   string
 	State    AttachmentState
 	Since    time.Time
+	// Zone is the instance's. It is empty if EC2 does not say.
+	Zone string
+	// Trim is fixed for the life of the attachment.
+	Trim Trim
 }
+
+// OnStandby reports whether the attachment is in the volume's standby zone, where EBS does not say that I/O works.
+func (v Volume) OnStandby(a Attachment) bool { return a.Zone != "" && a.Zone == v.Standby.Zone }
 
 // AttachmentTo returns the volume's attachment to the instance.
 func (v Volume) AttachmentTo(instance InstanceID) (Attachment, bool) {
@@ -149,6 +172,7 @@ type Instance struct {
 	ID    InstanceID
 	State InstanceState
 	Type  string
+	Zone  string
 	// MayHibernate is set if the instance was launched able to hibernate, so that a stop may keep its memory.
 	MayHibernate bool
 	// Devices maps each device name in use to its volume.

@@ -7,6 +7,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kube/resizestatus"
 	"github.com/cleat/cleat/pkg/volume"
@@ -33,7 +34,7 @@ type Volume struct {
 func VolumeOf(pv *corev1.PersistentVolume) Volume {
 	v := Volume{Meta: metaOf(pv)}
 	var ours bool
-	if v.ID, ours = kube.VolumeID(&pv.Spec); !ours {
+	if v.ID, ours = kube.VolumeID(keys.Driver{}, &pv.Spec); !ours {
 		return v
 	}
 	if ref := pv.Spec.ClaimRef; ref != nil {
@@ -96,7 +97,7 @@ func AttachmentOf(va *storagev1.VolumeAttachment) Attachment {
 		return a
 	}
 	a.Attached, a.HasFinalizer = va.Status.Attached, slices.Contains(va.Finalizers, AttacherFinalizer)
-	target := kube.TargetOf(va)
+	target := kube.TargetOf(keys.Driver{}, va)
 	a.Node, a.Instance, a.VolumeName, a.Inline = va.Spec.NodeName, target.Instance, target.VolumeName, target.Inline
 	return a
 }
@@ -111,7 +112,7 @@ type CSINode struct {
 // CSINodeOf summarises a CSINode.
 func CSINodeOf(node *storagev1.CSINode) CSINode {
 	n := CSINode{Meta: metaOf(node)}
-	if driver := kube.NodeDriver(node); driver != nil {
+	if driver := kube.NodeDriver(keys.Driver{}, node); driver != nil {
 		n.Instance = volume.InstanceID(driver.NodeID)
 	}
 	return n

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/cleat/cleat/internal/iam"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kubectl/account"
 	"github.com/cleat/cleat/internal/kubectl/kubeapi"
@@ -108,7 +109,7 @@ func (ch *checker) dryRunTarget(ctx context.Context, a *account.Account) (r clou
 	}
 	var ids []volume.ID
 	for _, pv := range ch.volumes {
-		if id, _ := kube.VolumeID(&pv.Spec); id.Valid() && kube.ProvisionedBy(pv) == volume.DriverName && len(ids) < maxCandidates {
+		if id, _ := kube.VolumeID(keys.Driver{}, &pv.Spec); id.Valid() && kube.ProvisionedBy(pv) == volume.DriverName && len(ids) < maxCandidates {
 			ids = append(ids, id)
 		}
 	}

@@ -119,7 +119,7 @@ func supported(node *corev1.Node) bool {
 
 func (ch *checker) registered(node *corev1.Node) bool {
 	csiNode := ch.csiNodes[node.Name]
-	return csiNode != nil && kube.NodeDriver(csiNode) != nil
+	return csiNode != nil && kube.NodeDriver(keys.Driver{}, csiNode) != nil
 }
 
 func (ch *checker) checkNodes(ctx context.Context) {

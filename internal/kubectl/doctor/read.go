@@ -66,7 +66,7 @@ func read(ctx context.Context, api *kubeapi.Cluster) (*clusterState, error) {
 		return kube.IgnoreNotFound(err)
 	})
 	group.Go(collect(ctx, &c.volumes, "PersistentVolumes", core.PersistentVolumes(), func(pv *corev1.PersistentVolume) bool {
-		_, ours := kube.VolumeID(&pv.Spec)
+		_, ours := kube.VolumeID(keys.Driver{}, &pv.Spec)
 		return ours
 	}))
 	return c, group.Wait()

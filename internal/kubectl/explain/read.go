@@ -126,7 +126,7 @@ func (rd *reader) readClaim(ctx context.Context, vs *volumeState) {
 	}
 	vs.class, vs.classMissing = get(ctx, rd, "StorageClasses", rd.Cluster.StorageV1().StorageClasses(), kubeapi.ClassName(vs.claim))
 	if vs.pv, vs.pvMissing = get(ctx, rd, "PersistentVolumes", rd.Cluster.CoreV1().PersistentVolumes(), vs.claim.Spec.VolumeName); vs.pv != nil {
-		vs.id, _ = kube.VolumeID(&vs.pv.Spec)
+		vs.id, _ = kube.VolumeID(keys.Driver{}, &vs.pv.Spec)
 	}
 }
 
@@ -152,7 +152,7 @@ func (rd *reader) readRelated(ctx context.Context, all []*volumeState) {
 		for _, va := range vs.attachments {
 			// The annotation still names the right instance after the Node is deleted, or a new instance takes its name.
 			n := nodes[va.Spec.NodeName]
-			n.instance = cmp.Or(kube.TargetOf(va).Instance, n.instance)
+			n.instance = cmp.Or(kube.TargetOf(keys.Driver{}, va).Instance, n.instance)
 		}
 		rd.readFailover(ctx, vs)
 		if vs.claim != nil {
@@ -218,7 +218,7 @@ func (rd *reader) readNode(ctx context.Context, name string) *node {
 		n.instance = kubeapi.InstanceOf(n.object)
 	}
 	csiNode, missing := get(ctx, rd, "CSINodes", rd.Cluster.StorageV1().CSINodes(), name)
-	n.unregistered = missing || (csiNode != nil && kube.NodeDriver(csiNode) == nil)
+	n.unregistered = missing || (csiNode != nil && kube.NodeDriver(keys.Driver{}, csiNode) == nil)
 	if n.unregistered && !n.gone {
 		pods, err := rd.Cluster.DriverPods(ctx, keys.AppNodePlugin, name)
 		switch {

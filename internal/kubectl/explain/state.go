@@ -8,6 +8,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kubectl/kubeapi"
 	"github.com/cleat/cleat/pkg/volume"
@@ -91,7 +92,7 @@ func (vs *volumeState) isUsedBy(pod *corev1.Pod) bool {
 }
 
 func (vs *volumeState) isAttachedBy(va *storagev1.VolumeAttachment) bool {
-	a := kube.TargetOf(va)
+	a := kube.TargetOf(keys.Driver{}, va)
 	return (a.Inline != "" && a.Inline == vs.id) || (a.VolumeName != "" && a.VolumeName == vs.pvName())
 }
 

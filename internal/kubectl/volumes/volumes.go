@@ -12,6 +12,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kube/usage"
 	"github.com/cleat/cleat/internal/kubectl/account"
@@ -154,7 +155,7 @@ func (o objects) unclaimedRows(claimed []Row) (rows []Row) {
 }
 
 func (o objects) volumeRow(pv *corev1.PersistentVolume) (Row, bool) {
-	id, ours := kube.VolumeID(&pv.Spec)
+	id, ours := kube.VolumeID(keys.Driver{}, &pv.Spec)
 	row := Row{
 		PersistentVolume: pv.Name, Class: pv.Spec.StorageClassName, Volume: id, Zone: kubeapi.VolumeZone(pv),
 		SizeBytes: pv.Spec.Capacity.Storage().Value(), Created: pv.CreationTimestamp.Time, volumeCreated: pv.CreationTimestamp.Time, State: Detached,

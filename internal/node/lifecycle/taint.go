@@ -114,7 +114,7 @@ func (r taintRemover) remove(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	driver := kube.NodeDriver(csiNode)
+	driver := kube.NodeDriver(keys.Driver{}, csiNode)
 	if driver == nil || !r.Unlimited && (driver.Allocatable == nil || driver.Allocatable.Count == nil) {
 		return errors.New("CSINode does not show the driver's attach limit yet")
 	}

@@ -7,6 +7,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -59,9 +60,9 @@ func Resizing(requested, allocated string, state corev1.ClaimResourceStatus, con
 
 // Attachment returns the VolumeAttachment that Kubernetes makes for a PersistentVolume and a node.
 func Attachment(pv *corev1.PersistentVolume, node string) *storagev1.VolumeAttachment {
-	id, _ := kube.VolumeID(&pv.Spec)
+	id, _ := kube.VolumeID(keys.Driver{}, &pv.Spec)
 	return &storagev1.VolumeAttachment{
-		ObjectMeta: metav1.ObjectMeta{Name: kube.AttachmentName(id, node)},
+		ObjectMeta: metav1.ObjectMeta{Name: kube.AttachmentName(keys.Driver{}, id, node)},
 		Spec: storagev1.VolumeAttachmentSpec{
 			Attacher: volume.DriverName, NodeName: node, Source: storagev1.VolumeAttachmentSource{PersistentVolumeName: new(pv.Name)},
 		},
