@@ -120,6 +120,7 @@ func (a *app) rootCommand() *cobra.Command {
 	complete(root, "context", a.completeContexts)
 	root.AddCommand(a.explainCommand(), a.volumesCommand(), a.doctorCommand(), a.orphansCommand())
 	root.AddCommand(a.policyCommand(), a.verifyCommand())
+	root.AddCommand(a.databaseCommands()...)
 	return root
 }
 
