@@ -27,6 +27,8 @@ type lookup struct {
 
 // Nodes asks the node plugins by their pods' addresses, which needs no right to proxy.
 type Nodes struct {
+	// Driver is the install whose plugins are asked.
+	Driver keys.Driver
 	// Pods lists the pods of the driver's namespace.
 	Pods func(context.Context, metav1.ListOptions) (*corev1.PodList, error)
 
@@ -61,7 +63,7 @@ func (n *Nodes) address(ctx context.Context, node string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, kube.RequestTimeout)
 	defer cancel()
 	pods, err := n.Pods(ctx, metav1.ListOptions{
-		LabelSelector: "app=" + keys.AppNodePlugin, FieldSelector: fields.OneTermEqualSelector("spec.nodeName", node).String(), ResourceVersion: "0",
+		LabelSelector: "app=" + n.Driver.AppNodePlugin(), FieldSelector: fields.OneTermEqualSelector("spec.nodeName", node).String(), ResourceVersion: "0",
 	})
 	if err != nil {
 		return "", err
@@ -77,7 +79,7 @@ func (n *Nodes) address(ctx context.Context, node string) (string, error) {
 			return address, nil
 		}
 	}
-	return "", fmt.Errorf("no pod with the label app=%s and a port named %s runs on %s", keys.AppNodePlugin, PortName, node)
+	return "", fmt.Errorf("no pod with the label app=%s and a port named %s runs on %s", n.Driver.AppNodePlugin(), PortName, node)
 }
 
 func addressOf(pod corev1.Pod) string {

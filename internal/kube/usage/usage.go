@@ -1,4 +1,5 @@
-// Package usage carries how full a node's volumes are, from the node plugin to whoever asks over HTTP.
+// Package usage carries what a node plugin knows of its volumes to whoever asks over HTTP: how full they are,
+// their I/O and health, and a trial's verdicts.
 package usage
 
 import (
@@ -47,7 +48,7 @@ type Report struct {
 }
 
 // Handler serves what measure returns.
-func Handler(measure func(context.Context) (Report, error)) http.Handler {
+func Handler[R Report | IOReport | WouldMountReport](measure func(context.Context) (R, error)) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		report, err := measure(r.Context())
 		if err != nil {
