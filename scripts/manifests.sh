@@ -18,5 +18,6 @@ render() {
 } >chart/known-values.yaml
 
 render >kubernetes/base/cleat.yaml
+render --set driverName=cleat-trial.ebs.csi.aws.com >kubernetes/trial/cleat.yaml
 render --set sidecars.attacher.enabled=true --set controller.podDisruptionBudget.enabled=false \
   --show-only templates/controller.yaml >kubernetes/external-attacher/controller.yaml

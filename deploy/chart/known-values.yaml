@@ -4,6 +4,7 @@ image:
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+driverName: ebs.csi.aws.com
 nameOverride: aws-ebs-csi-driver
 customLabels: {}
 proxy:

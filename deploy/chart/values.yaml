@@ -7,6 +7,10 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: [] # names of Secrets
 
+# Any other name, such as cleat-trial.ebs.csi.aws.com, makes a trial, which runs beside the driver that has this one.
+# Its objects are named after the part before the first dot. templates/_trial.tpl lists what else changes.
+driverName: ebs.csi.aws.com
+
 # The label app.kubernetes.io/name. It is part of the workloads' selectors, which cannot change.
 nameOverride: aws-ebs-csi-driver
 customLabels: {}

@@ -15,6 +15,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
@@ -235,7 +236,7 @@ func TestExternalAttacherReplacesTheBuiltInOne(t *testing.T) {
 }
 
 func TestBadValuesAreNamed(t *testing.T) {
-	for values, want := range map[string][]string{
+	wantRefused(t, map[string][]string{
 		"{fips: true, controler: {}}":                                {"fips is not supported", "controler is not supported"},
 		"node: {enableWindows: true}":                                {"node.enableWindows is not supported: Cleat has no plugin for Windows"},
 		"sidecars: {livenessProbe: {resources: {}}}":                 {"sidecars.livenessProbe is not supported: the plugins serve"},
@@ -254,12 +255,34 @@ func TestBadValuesAreNamed(t *testing.T) {
 		"controller: {k8sTagClusterId: 111122223333}":                {"controller.k8sTagClusterId is text"},
 		"controller: {extraVolumeTags: {a: 012, b: yes}}":            {"extraVolumeTags.a is text, but was read as 10", "extraVolumeTags.b is text"},
 		"storageClasses: [{parameters: {}}]":                         {"needs a name"},
-	} {
+	})
+}
+
+// wantRefused takes values, and what the error must say of each.
+func wantRefused(t *testing.T, cases map[string][]string) {
+	t.Helper()
+	for values, want := range cases {
 		_, err := tryRender(t, "ebs", values)
 		for _, text := range want {
 			if err == nil || !strings.Contains(err.Error(), text) {
 				t.Errorf("%s gave the error %v, want one with %q", values, err, text)
 			}
+		}
+	}
+}
+
+// The snapshotter finds out for itself whether the cluster has the CRDs, unless its gate is set or it may not list them.
+func TestGroupSnapshotsFollowTheirCRDs(t *testing.T) {
+	objects := render(t, "ebs", "", "--api-versions=snapshot.storage.k8s.io/v1")
+	if bytes.Contains(objects["Deployment/ebs-csi-controller"], []byte("CSIVolumeGroupSnapshot")) {
+		t.Error("the snapshotter's gate is set")
+	}
+	rules := decode[rbacv1.ClusterRole](t, objects, "ClusterRole/ebs-external-snapshotter-role").Rules
+	for _, resource := range []string{"volumegroupsnapshotclasses", "volumegroupsnapshotcontents"} {
+		if !slices.ContainsFunc(rules, func(r rbacv1.PolicyRule) bool {
+			return slices.Contains(r.Resources, resource) && slices.Contains(r.Verbs, "list")
+		}) {
+			t.Errorf("the snapshotter may not list %s", resource)
 		}
 	}
 }

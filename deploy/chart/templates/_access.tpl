@@ -3,21 +3,21 @@ Binds a ClusterRole to a plugin's account and opens the role, whose rules follow
 (list $ "controller" ROLE BINDING).
 */}}
 {{- define "cleat.grant" }}
-{{- $ := first . }}
+{{- $ := first . }}{{ $role := include "cleat.name" (list $ (index . 2)) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: {{ index . 3 }}
+  name: {{ include "cleat.name" (list $ (index . 3)) }}
   labels: {{- include "cleat.labels" $ | nindent 4 }}
-roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ index . 2 }} }
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $role }} }
 subjects:
   - { kind: ServiceAccount, name: {{ (get $.Values (index . 1)).serviceAccount.name }}, namespace: {{ $.Release.Namespace }} }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ index . 2 }}
+  name: {{ $role }}
   labels: {{- include "cleat.labels" $ | nindent 4 }}
 rules:
 {{- end }}
@@ -28,7 +28,7 @@ Binds a policy to one account's writes of some resources and opens it; its valid
 */}}
 {{- define "cleat.policy" }}
 {{- $ := first . }}
-{{- $name := printf "cleat-%s-%s" (index . 1) (index . 2) }}
+{{- $name := include "cleat.name" (list $ (printf "cleat-%s-%s" (index . 1) (index . 2))) }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -73,4 +73,9 @@ It lists what may change, so a field that Kubernetes adds later is covered.
 {{/* The same for metadata, where the API server changes some fields itself: (list "annotations"). */}}
 {{- define "cleat.sameMetadataExcept" -}}
 {{ include "cleat.sameExcept" (concat (list "metadata" "managedFields" "generation") .) }}
+{{- end }}
+
+{{/* Failover in the mode report still removes a taint that the mode act has left. To a trial, any such taint is the other driver's. */}}
+{{- define "cleat.removesTaint" -}}
+{{ if not (or (include "cleat.isTrial" .) (eq (include "cleat.mode" (list "controller.failover" .Values.controller.failover)) "off")) }}true{{ end }}
 {{- end }}

@@ -26,7 +26,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{/* Takes (list $ "controller") or (list $ "node"), as do the next three. */}}
 {{- define "cleat.podMetadata" -}}
 {{- $ := first . }}{{ $part := get $.Values (last .) }}
-{{- $labels := merge (dict "app" (print "ebs-csi-" (last .))) (include "cleat.selector" $ | fromYaml) $part.podLabels (include "cleat.labels" $ | fromYaml) }}
+{{- $labels := merge (dict "app" (include "cleat.name" (list $ (print "ebs-csi-" (last .))))) (include "cleat.selector" $ | fromYaml) $part.podLabels (include "cleat.labels" $ | fromYaml) }}
 {{- $annotations := merge (dict) $part.podAnnotations (dict "kubectl.kubernetes.io/default-container" "ebs-plugin") }}
 {{- dict "labels" $labels "annotations" $annotations | toYaml }}
 {{- end }}
@@ -44,13 +44,14 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 
 {{/* The plugin's container, up to the end of the flags that both plugins take. */}}
 {{- define "cleat.plugin" -}}
-{{- $ := first . }}{{ $name := last . }}{{ $part := get $.Values $name -}}
+{{- $ := first . }}{{ $name := last . }}{{ $part := get $.Values $name }}
+{{- $healthPort := include "cleat.port" (list $ $name 9808) }}{{ $metricsPort := include "cleat.metricsPort" . -}}
 name: ebs-plugin
 image: {{ printf "%s:%v" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
 imagePullPolicy: {{ $.Values.image.pullPolicy }}
 ports:
-  - { name: healthz, containerPort: 9808, protocol: TCP }
-  - { name: metrics, containerPort: {{ include "cleat.metricsPort" $name }}, protocol: TCP }
+  - { name: healthz, containerPort: {{ $healthPort }}, protocol: TCP }
+  - { name: metrics, containerPort: {{ $metricsPort }}, protocol: TCP }
 livenessProbe:
   httpGet: { path: /healthz, port: healthz }
   periodSeconds: 10
@@ -66,8 +67,11 @@ terminationMessagePolicy: FallbackToLogsOnError
 command: [/usr/bin/cleat-{{ $name }}]
 args:
   - {{ $name }}
-  - --health-endpoint=:9808
-  - --http-endpoint=:{{ include "cleat.metricsPort" $name }}
+  - --health-endpoint=:{{ $healthPort }}
+  - --http-endpoint=:{{ $metricsPort }}
+  {{- if include "cleat.isTrial" $ }}
+  - --driver-name={{ $.Values.driverName }}
+  {{- end }}
   - --logging-format={{ $part.loggingFormat }}
   - --v={{ $part.logLevel }}
   {{- if $part.otelTracing }}
@@ -97,7 +101,13 @@ args:
 {{- end }}
 
 {{- define "cleat.metricsPort" -}}
-{{ get (dict "controller" 3301 "node" 3302) . }}
+{{ include "cleat.port" (append . (get (dict "controller" 3301 "node" 3302) (last .))) }}
+{{- end }}
+
+{{/* Takes (list $ "node" PORT). On the host's network, the other driver may have the usual ports. */}}
+{{- define "cleat.port" -}}
+{{- $ := first . }}
+{{- if and (include "cleat.isTrial" $) (get $.Values (index . 1)).hostNetwork }}{{ add (last .) 10 }}{{ else }}{{ last . }}{{ end }}
 {{- end }}
 
 {{/* The mode of an automation: (list "controller.driftRepair" VALUE). YAML reads a bare off as false. */}}

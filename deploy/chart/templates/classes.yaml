@@ -16,8 +16,8 @@
 {{- $classes = append $classes (dict "name" "ebs-csi-default-sc" "allowVolumeExpansion" true "annotations" (dict "storageclass.kubernetes.io/is-default-class" "true")) }}
 {{- end }}
 {{- range $classes }}
-{{- include "cleat.class" (list $ . (dict "apiVersion" "storage.k8s.io/v1" "kind" "StorageClass" "provisioner" "ebs.csi.aws.com" "volumeBindingMode" "WaitForFirstConsumer")) }}
+{{- include "cleat.class" (list $ . (dict "apiVersion" "storage.k8s.io/v1" "kind" "StorageClass" "provisioner" $.Values.driverName "volumeBindingMode" "WaitForFirstConsumer")) }}
 {{- end }}
 {{- range .Values.volumeSnapshotClasses }}
-{{- include "cleat.class" (list $ . (dict "apiVersion" "snapshot.storage.k8s.io/v1" "kind" "VolumeSnapshotClass" "driver" "ebs.csi.aws.com" "deletionPolicy" "Delete")) }}
+{{- include "cleat.class" (list $ . (dict "apiVersion" "snapshot.storage.k8s.io/v1" "kind" "VolumeSnapshotClass" "driver" $.Values.driverName "deletionPolicy" "Delete")) }}
 {{- end }}

@@ -1,10 +1,11 @@
 {{- $controller := .Values.controller }}
 {{- $part := list . "controller" }}
-{{- $selector := merge (dict "app" "ebs-csi-controller") (include "cleat.selector" . | fromYaml) }}
+{{- $name := include "cleat.name" (list . "ebs-csi-controller") }}
+{{- $selector := merge (dict "app" $name) (include "cleat.selector" . | fromYaml) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: ebs-csi-controller
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "cleat.labels" . | nindent 4 }}
   {{- with $controller.deploymentAnnotations }}
@@ -23,7 +24,7 @@ spec:
       {{- /* Only the controller removes failover's taint, so it must be able to run on a tainted node that has come back. */}}
       {{- $comeBack := list (dict "key" "node.kubernetes.io/out-of-service" "operator" "Exists" "effect" "NoSchedule") }}
       {{- $failover := include "cleat.mode" (list "controller.failover" $controller.failover) }}
-      tolerations: {{- toYaml (concat ($controller.tolerations | default list) (ternary (list) $comeBack (eq $failover "off"))) | nindent 8 }}
+      tolerations: {{- toYaml (concat ($controller.tolerations | default list) (ternary (list) $comeBack (empty (include "cleat.removesTaint" .)))) | nindent 8 }}
       topologySpreadConstraints:
         {{- range $controller.topologySpreadConstraints }}
         - {{ merge (dict) . (ternary (dict) (dict "labelSelector" (dict "matchLabels" $selector) "matchLabelKeys" (list "pod-template-hash")) (hasKey . "labelSelector")) | toYaml | indent 10 | trim }}
@@ -79,9 +80,10 @@ spec:
         {{- /* EBS grows volumes in use. The short retry cap picks up a modification soon after EC2 allows it. */}}
         - {{ include "cleat.sidecar" (list . "resizer" "--timeout=60s" "--workers=100" "--retry-interval-max=30s"
             "--handle-volume-inuse-error=false" "--extra-modify-metadata") | indent 10 | trim }}
+        {{- /* It takes group snapshots if it finds their CRDs when it starts. Forcing that gate on would hang a version before 8.7 without them. */}}
         {{- if or .Values.sidecars.snapshotter.forceEnable (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1") }}
         - {{ include "cleat.sidecar" (list . "snapshotter" "--timeout=60s" "--worker-threads=100" "--retry-interval-max=1m"
-            "--feature-gates=CSIVolumeGroupSnapshot=false" "--extra-create-metadata=true") | indent 10 | trim }}
+            "--extra-create-metadata=true") | indent 10 | trim }}
         {{- end }}
         {{- if .Values.sidecars.attacher.enabled }}
         - {{ include "cleat.sidecar" (list . "attacher" "--timeout=6m" "--worker-threads=100" "--retry-interval-max=1m"
@@ -95,7 +97,7 @@ spec:
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: ebs-csi-controller
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "cleat.labels" . | nindent 4 }}
 spec:

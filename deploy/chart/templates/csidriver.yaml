@@ -1,7 +1,7 @@
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
-  name: ebs.csi.aws.com
+  name: {{ .Values.driverName }}
   labels: {{- include "cleat.labels" . | nindent 4 }}
 spec:
   attachRequired: true

@@ -1,13 +1,14 @@
 {{- range $name := list "controller" "node" }}
 {{- $part := get $.Values $name }}
-{{- $port := include "cleat.metricsPort" $name }}
-{{- $labels := merge (dict "app" (print "ebs-csi-" $name)) (include "cleat.labels" $ | fromYaml) }}
+{{- $port := include "cleat.metricsPort" (list $ $name) }}
+{{- $app := include "cleat.name" (list $ (print "ebs-csi-" $name)) }}
+{{- $labels := merge (dict "app" $app) (include "cleat.labels" $ | fromYaml) }}
 {{- if $part.enableMetrics }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: ebs-csi-{{ $name }}
+  name: {{ $app }}
   namespace: {{ $.Release.Namespace }}
   labels: {{- toYaml $labels | nindent 4 }}
   {{- if $part.enablePrometheusAnnotations }}
@@ -17,7 +18,7 @@ metadata:
   {{- end }}
 spec:
   selector:
-    app: ebs-csi-{{ $name }}
+    app: {{ $app }}
   ports:
     - { name: metrics, port: {{ $port }}, targetPort: metrics }
 {{- if or $part.serviceMonitor.forceEnable ($.Capabilities.APIVersions.Has "monitoring.coreos.com/v1") }}
@@ -25,13 +26,13 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: ebs-csi-{{ $name }}
+  name: {{ $app }}
   namespace: {{ $.Release.Namespace }}
   labels: {{- merge (dict) $part.serviceMonitor.labels $labels | toYaml | nindent 4 }}
 spec:
   selector:
     matchLabels:
-      app: ebs-csi-{{ $name }}
+      app: {{ $app }}
   endpoints:
     - { port: metrics, interval: {{ quote $part.serviceMonitor.interval }} }
 {{- end }}

@@ -1,11 +1,12 @@
 {{- $node := .Values.node }}
 {{- $part := list . "node" }}
 {{- $kubelet := clean $node.kubeletPath }}
-{{- $socket := print $kubelet "/plugins/ebs.csi.aws.com/csi.sock" }}
+{{- $socket := print $kubelet "/plugins/" .Values.driverName "/csi.sock" }}
+{{- $name := include "cleat.name" (list . "ebs-csi-node") }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: ebs-csi-node
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "cleat.labels" . | nindent 4 }}
   {{- with $node.daemonSetAnnotations }}
@@ -16,7 +17,7 @@ spec:
   updateStrategy: {{- include "cleat.strategy" $node.updateStrategy | nindent 4 }}
   selector:
     matchLabels:
-      app: ebs-csi-node
+      app: {{ $name }}
       {{- include "cleat.selector" . | nindent 6 }}
   template:
     metadata: {{- include "cleat.podMetadata" $part | nindent 6 }}
@@ -30,7 +31,7 @@ spec:
         {{- if $node.tolerateAllTaints }}
         - operator: Exists
         {{- else }}
-        - { key: ebs.csi.aws.com/agent-not-ready, operator: Exists }
+        - { key: {{ .Values.driverName }}/agent-not-ready, operator: Exists }
         {{- with $node.tolerations }}{{ toYaml . | nindent 8 }}{{ end }}
         {{- end }}
       containers:
@@ -60,7 +61,7 @@ spec:
             {{- include "cleat.pluginEnv" $part | nindent 12 }}
           lifecycle:
             preStop:
-              exec: { command: [/usr/bin/cleat-node, pre-stop-hook] }
+              exec: { command: [/usr/bin/cleat-node, pre-stop-hook{{ if include "cleat.isTrial" . }}, --driver-name={{ .Values.driverName }}{{ end }}] }
           volumeMounts:
             # Both sockets are reached through this one mount, so their directories can be removed and made again.
             - { name: kubelet-dir, mountPath: {{ $kubelet }}, mountPropagation: Bidirectional }

@@ -1,4 +1,5 @@
 {{- if .Values.admissionPolicies.enabled }}
+{{- $driver := .Values.driverName }}{{ $trial := include "cleat.isTrial" . }}
 
 {{- include "cleat.policy" (list . "controller" "pods" "" "pods" "UPDATE") }}
     - message: the controller may change nothing on a pod but the annotation ebs.csi.aws.com/resize-requested
@@ -8,7 +9,7 @@
         && {{ include "cleat.sameExcept" (list "metadata.annotations" "ebs.csi.aws.com/resize-requested") }}
 
 {{- $failover := include "cleat.mode" (list "controller.failover" .Values.controller.failover) }}
-{{- if ne $failover "off" }}
+{{- if include "cleat.removesTaint" . }}
 {{- $ours := "(t.key == 'node.kubernetes.io/out-of-service' && t.effect == 'NoSchedule' && t.?value.orValue('').startsWith('cleat-'))" }}
 {{- include "cleat.policy" (list . "controller" "nodes" "" "nodes" "UPDATE") }}
     - message: the controller may change nothing on a Node but its own out-of-service taint
@@ -54,18 +55,45 @@
 
 {{- /* Any other PersistentVolume could be a hostPath, and so a way onto a node. */}}
 {{- include "cleat.policy" (list . "controller" "volumes" "" "persistentvolumes" "CREATE, UPDATE, DELETE") }}
-    - message: the controller may write only PersistentVolumes of EBS
+    - message: the controller may write only PersistentVolumes of {{ if $trial }}{{ $driver }}{{ else }}EBS{{ end }}
       expression: >-
         [dyn(object), dyn(oldObject)].all(pv, pv == null
-          || pv.spec.?csi.?driver.orValue('') == 'ebs.csi.aws.com' || has(pv.spec.awsElasticBlockStore))
+          || pv.spec.?csi.?driver.orValue('') == '{{ $driver }}'{{ if not $trial }} || has(pv.spec.awsElasticBlockStore){{ end }})
 
 {{- include "cleat.policy" (list . "controller" "attachments" "storage.k8s.io" "volumeattachments, volumeattachments/status" "UPDATE, DELETE") }}
-    - message: the controller may write only VolumeAttachments of ebs.csi.aws.com
-      expression: oldObject.spec.attacher == 'ebs.csi.aws.com'
+    - message: the controller may write only VolumeAttachments of {{ $driver }}
+      expression: oldObject.spec.attacher == '{{ $driver }}'
+
+{{- include "cleat.policy" (list . "controller" "snapshots" "snapshot.storage.k8s.io" "volumesnapshotcontents, volumesnapshotcontents/status" "UPDATE") }}
+    - message: the controller may write only VolumeSnapshotContents of {{ $driver }}
+      expression: object.spec.driver == '{{ $driver }}' && oldObject.spec.driver == '{{ $driver }}'
+
+{{- include "cleat.policy" (list . "controller" "group-snapshots" "groupsnapshot.storage.k8s.io" "volumegroupsnapshotcontents, volumegroupsnapshotcontents/status" "UPDATE") }}
+    - message: the controller may write only VolumeGroupSnapshotContents of {{ $driver }}
+      expression: object.spec.driver == '{{ $driver }}' && oldObject.spec.driver == '{{ $driver }}'
+
+{{- if $trial }}
+{{- /* A claim on a static PersistentVolume names no provisioner, so its class stands for it. */}}
+{{- include "cleat.policy" (list . "controller" "own-claims" "" "persistentvolumeclaims, persistentvolumeclaims/status" "UPDATE") }}
+    - message: a trial may change only claims that it provisions, or whose class is named after it
+      expression: >-
+        ['volume.kubernetes.io/storage-provisioner', 'volume.beta.kubernetes.io/storage-provisioner']
+        .exists(key, oldObject.metadata.?annotations[?key].orValue('') == '{{ $driver }}')
+        || (oldObject.spec.?storageClassName.orValue('') + '-').startsWith('{{ include "cleat.trialPrefix" . }}-')
+
+{{- /* A VolumeSnapshot does not name its driver. The provisioner marks one while it restores it. */}}
+{{- $others := ".metadata.?finalizers.orValue([]).filter(f, f != 'provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection')" }}
+{{- include "cleat.policy" (list . "controller" "snapshot-sources" "snapshot.storage.k8s.io" "volumesnapshots" "UPDATE") }}
+    - message: a trial may change nothing on a VolumeSnapshot but the provisioner's finalizer
+      expression: >-
+        object.spec == oldObject.spec
+        && {{ include "cleat.sameMetadataExcept" (list "finalizers") }}
+        && dyn(object){{ $others }} == dyn(oldObject){{ $others }}
+{{- end }}
 
 {{- /* The namespace also holds the Leases of the scheduler and the controller manager. */}}
 {{- include "cleat.policy" (list . "controller" "leases" "coordination.k8s.io" "leases" "CREATE, UPDATE") }}
     - message: the controller may write only its own and its sidecars' Leases
-      expression: object.metadata.name == 'cleat-controller' || object.metadata.name.endsWith('ebs-csi-aws-com')
+      expression: object.metadata.name in {{ include "cleat.leases" . }}
 
 {{- end }}

@@ -43,7 +43,9 @@ automountServiceAccountToken: {{ $part.serviceAccount.automountServiceAccountTok
 {{- if ne $failover "off" }}
 {{- include "cleat.grant" (list . "controller" "cleat-failover" "cleat-failover") }}
   - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get] }
+  {{- if include "cleat.removesTaint" . }}
   - { apiGroups: [""], resources: [nodes], verbs: [patch] }
+  {{- end }}
   {{- if eq $failover "act" }}
   - { apiGroups: [""], resources: [pods], verbs: [delete] }
   - { apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [delete] }
@@ -91,12 +93,15 @@ automountServiceAccountToken: {{ $part.serviceAccount.automountServiceAccountTok
   - { apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, list, watch] }
   - { apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, update, patch] }
   - { apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [update, patch] }
+  - { apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotclasses], verbs: [get, list, watch] }
+  - { apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents], verbs: [get, list, watch, update, patch] }
+  - { apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents/status], verbs: [update, patch] }
   {{- with .Values.sidecars.snapshotter.additionalClusterRoleRules }}{{ toYaml . | nindent 2 }}{{ end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: ebs-csi-leases-role
+  name: {{ include "cleat.name" (list . "ebs-csi-leases-role") }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "cleat.labels" . | nindent 4 }}
 rules:
@@ -105,9 +110,9 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: ebs-csi-leases-rolebinding
+  name: {{ include "cleat.name" (list . "ebs-csi-leases-rolebinding") }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "cleat.labels" . | nindent 4 }}
-roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: ebs-csi-leases-role }
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ include "cleat.name" (list . "ebs-csi-leases-role") }} }
 subjects:
   - { kind: ServiceAccount, name: {{ .Values.controller.serviceAccount.name }}, namespace: {{ .Release.Namespace }} }

@@ -78,7 +78,10 @@ It renders nothing. Helm goes through the templates from z to a, so this one com
 {{- end }}
 
 {{- $problems := dict }}
-{{- include "cleat.checkValues" (list $problems "" .Values (.Files.Get "known-values.yaml" | fromYaml)) }}
+{{- $defaults := .Files.Get "known-values.yaml" | fromYaml }}
+{{- include "cleat.checkValues" (list $problems "" .Values (deepCopy $defaults)) }}
+{{- $_ := set .Values "driverName" (.Values.driverName | toString | lower | default $defaults.driverName) }}
+{{- if and (not $problems) (include "cleat.isTrial" .) }}{{ include "cleat.confineTrial" (list . $problems $defaults) }}{{ end }}
 {{- if hasSuffix "aws-ebs-csi-driver" (toString .Values.image.repository) }}
   {{- $_ := set $problems "image.repository" "names the image of aws-ebs-csi-driver: name Cleat's, and check image.tag" }}
 {{- end }}

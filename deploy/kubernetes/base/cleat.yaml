@@ -148,6 +148,9 @@ rules:
   - { apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, list, watch] }
   - { apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, update, patch] }
   - { apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [update, patch] }
+  - { apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotclasses], verbs: [get, list, watch] }
+  - { apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents], verbs: [get, list, watch, update, patch] }
+  - { apiGroups: [groupsnapshot.storage.k8s.io], resources: [volumegroupsnapshotcontents/status], verbs: [update, patch] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -561,7 +564,6 @@ spec:
             - --timeout=60s
             - --worker-threads=100
             - --retry-interval-max=1m
-            - --feature-gates=CSIVolumeGroupSnapshot=false
             - --extra-create-metadata=true
           volumeMounts:
             - { name: socket-dir, mountPath: /var/lib/csi/sockets/pluginproxy/ }
@@ -749,6 +751,50 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: cleat-controller-snapshots
+  labels:
+    app.kubernetes.io/name: aws-ebs-csi-driver
+    app.kubernetes.io/part-of: cleat
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["snapshot.storage.k8s.io"]
+        apiVersions: [v1]
+        resources: [volumesnapshotcontents, volumesnapshotcontents/status]
+        operations: [UPDATE]
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:ebs-csi-controller-sa'
+  validations:
+    - message: the controller may write only VolumeSnapshotContents of ebs.csi.aws.com
+      expression: object.spec.driver == 'ebs.csi.aws.com' && oldObject.spec.driver == 'ebs.csi.aws.com'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: cleat-controller-group-snapshots
+  labels:
+    app.kubernetes.io/name: aws-ebs-csi-driver
+    app.kubernetes.io/part-of: cleat
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["groupsnapshot.storage.k8s.io"]
+        apiVersions: [v1]
+        resources: [volumegroupsnapshotcontents, volumegroupsnapshotcontents/status]
+        operations: [UPDATE]
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:ebs-csi-controller-sa'
+  validations:
+    - message: the controller may write only VolumeGroupSnapshotContents of ebs.csi.aws.com
+      expression: object.spec.driver == 'ebs.csi.aws.com' && oldObject.spec.driver == 'ebs.csi.aws.com'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: cleat-controller-leases
   labels:
     app.kubernetes.io/name: aws-ebs-csi-driver
@@ -766,7 +812,7 @@ spec:
       expression: request.userInfo.username == 'system:serviceaccount:kube-system:ebs-csi-controller-sa'
   validations:
     - message: the controller may write only its own and its sidecars' Leases
-      expression: object.metadata.name == 'cleat-controller' || object.metadata.name.endsWith('ebs-csi-aws-com')
+      expression: object.metadata.name in ['ebs-csi-aws-com', 'external-resizer-ebs-csi-aws-com', 'external-snapshotter-leader-ebs-csi-aws-com', 'external-attacher-leader-ebs-csi-aws-com', 'cleat-controller']
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -895,6 +941,28 @@ metadata:
     app.kubernetes.io/part-of: cleat
 spec:
   policyName: cleat-controller-attachments
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: cleat-controller-snapshots
+  labels:
+    app.kubernetes.io/name: aws-ebs-csi-driver
+    app.kubernetes.io/part-of: cleat
+spec:
+  policyName: cleat-controller-snapshots
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: cleat-controller-group-snapshots
+  labels:
+    app.kubernetes.io/name: aws-ebs-csi-driver
+    app.kubernetes.io/part-of: cleat
+spec:
+  policyName: cleat-controller-group-snapshots
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -210,7 +210,6 @@ spec:
             - --timeout=60s
             - --worker-threads=100
             - --retry-interval-max=1m
-            - --feature-gates=CSIVolumeGroupSnapshot=false
             - --extra-create-metadata=true
           volumeMounts:
             - { name: socket-dir, mountPath: /var/lib/csi/sockets/pluginproxy/ }
