@@ -83,7 +83,7 @@ func toSnapshot(s types.Snapshot) volume.Snapshot {
 }
 
 func toModification(m types.VolumeModification) modification {
-	return modification{
+	converted := modification{
 		volume:   volume.ID(aws.ToString(m.VolumeId)),
 		state:    m.ModificationState,
 		message:  aws.ToString(m.StatusMessage),
@@ -92,6 +92,10 @@ func toModification(m types.VolumeModification) modification {
 		original: toSettings(m.OriginalVolumeType, m.OriginalSize, m.OriginalIops, m.OriginalThroughput),
 		target:   toSettings(m.TargetVolumeType, m.TargetSize, m.TargetIops, m.TargetThroughput),
 	}
+	if m.TargetTrimOnAttach != m.OriginalTrimOnAttach {
+		converted.originalTrim, converted.targetTrim = volume.Trim(m.OriginalTrimOnAttach), volume.Trim(m.TargetTrimOnAttach)
+	}
+	return converted
 }
 
 func toInstance(i types.Instance) instance {

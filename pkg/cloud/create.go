@@ -23,7 +23,9 @@ type creation struct {
 	// usedTokens is how many of the name's tokens went to volumes that are gone.
 	usedTokens int
 	place      volume.Placement
-	sent       time.Time
+	// fullZones counts the refusals for capacity, after each of which a Multi-AZ volume tries its next standby zone.
+	fullZones int
+	sent      time.Time
 	// id is set if EC2 accepted it, and unanswered if it may have.
 	id         volume.ID
 	unanswered bool
@@ -59,6 +61,19 @@ func (c *Cloud) create(ctx context.Context, spec volume.Spec) (volume.Volume, er
 	if attempt.id != "" && spec.Source.Volume != "" {
 		// EC2 cannot repeat a clone whose source has gone since.
 		if v, found, err := c.adopt(ctx, spec, time.Time{}); found || err != nil {
+			return v, err
+		}
+	}
+	if spec.MultiAZ && len(spec.Placements) == 0 {
+		zones, err := c.regionZones(ctx)
+		if err != nil {
+			return volume.Volume{}, err
+		}
+		spec.Placements = convert(zones, func(zone string) volume.Placement { return volume.Placement{Zone: zone} })
+	}
+	if spec.MultiAZ {
+		// A token may hold for one pair of zones only, and the process before this one may have been offered them in another order.
+		if v, found, err := c.adopt(ctx, spec, c.inFlightUntil(ctx, createVolume)); found || err != nil {
 			return v, err
 		}
 	}
@@ -121,9 +136,19 @@ func (c *Cloud) defaultZone(ctx context.Context) (string, error) {
 	if zone, ok := c.zones.Get(struct{}{}); ok {
 		return zone, nil
 	}
-	out, err := call(ctx, c, describeZones, c.ec2.DescribeAvailabilityZones, &ec2.DescribeAvailabilityZonesInput{})
+	zones, err := c.regionZones(ctx)
 	if err != nil {
 		return "", err
+	}
+	c.zones.Put(struct{}{}, zones[0], time.Hour)
+	return zones[0], nil
+}
+
+// regionZones returns the names of the region's availability zones, sorted. There is at least one.
+func (c *Cloud) regionZones(ctx context.Context) ([]string, error) {
+	out, err := call(ctx, c, describeZones, c.ec2.DescribeAvailabilityZones, &ec2.DescribeAvailabilityZonesInput{})
+	if err != nil {
+		return nil, err
 	}
 	var names []string
 	for _, zone := range out.AvailabilityZones {
@@ -132,10 +157,10 @@ func (c *Cloud) defaultZone(ctx context.Context) (string, error) {
 		}
 	}
 	if len(names) == 0 {
-		return "", volume.Blocked.Errorf("EC2 lists no availability zone: name one in accessibility_requirements")
+		return nil, volume.Blocked.Errorf("EC2 lists no availability zone: name one in accessibility_requirements")
 	}
-	c.zones.Put(struct{}{}, slices.Min(names), time.Hour)
-	return slices.Min(names), nil
+	slices.Sort(names)
+	return names, nil
 }
 
 // sendCreate sends an attempt, or repeats it, and records what EC2 made of it.
@@ -159,6 +184,9 @@ func (c *Cloud) sendCreate(ctx context.Context, spec volume.Spec, attempt *creat
 	case tokenOfDeletedVolume(err):
 		attempt.id, attempt.unanswered, attempt.unfinished = "", false, nil
 	default:
+		if hasCode(err, codeNoCapacity) {
+			attempt.fullZones++
+		}
 		// A refusal for a zone's capacity comes after the look at the token, so there is no volume. One for the quota can come before.
 		attempt.unanswered = c.ownInFlightUntil(ctx, createVolume, copyVolumes).After(sent) || (attempt.unanswered && !hasCode(err, codeNoCapacity))
 	}
@@ -182,6 +210,14 @@ func (c *Cloud) sendNew(ctx context.Context, spec volume.Spec, attempt creation)
 		SnapshotId:               optional(string(spec.Source.Snapshot)),
 		VolumeInitializationRate: optional(spec.InitializationRate),
 		TagSpecifications:        tagsAtCreation(types.ResourceTypeVolume, spec.Tags),
+		TrimOnAttach:             types.TrimOnAttach(spec.TrimOnAttach),
+	}
+	if spec.MultiAZ {
+		standbys, err := spec.Standbys(attempt.place)
+		if err != nil {
+			return volume.Volume{}, err
+		}
+		input.MultiAvailabilityZoneConfiguration = standbyIn(standbys[attempt.fullZones%len(standbys)])
 	}
 	if attempt.place.Zone == "" {
 		input.AvailabilityZoneId = &attempt.place.ZoneID
@@ -195,7 +231,18 @@ func (c *Cloud) sendNew(ctx context.Context, spec volume.Spec, attempt creation)
 		AvailabilityZone: out.AvailabilityZone, AvailabilityZoneId: out.AvailabilityZoneId, OutpostArn: out.OutpostArn,
 		VolumeType: out.VolumeType, Size: out.Size, Iops: out.Iops, Throughput: out.Throughput,
 		Encrypted: out.Encrypted, KmsKeyId: out.KmsKeyId, MultiAttachEnabled: out.MultiAttachEnabled,
+		MultiAvailabilityZoneConfiguration: out.MultiAvailabilityZoneConfiguration, TrimOnAttach: out.TrimOnAttach,
 	}), nil
+}
+
+func standbyIn(p volume.Placement) *types.MultiAvailabilityZoneVolumeConfigurationRequest {
+	standby := types.StandbyVolumeAvailabilityZoneRequest{AvailabilityZone: optional(p.Zone)}
+	if p.Zone == "" {
+		standby.AvailabilityZoneId = &p.ZoneID
+	}
+	return &types.MultiAvailabilityZoneVolumeConfigurationRequest{
+		ConfigurationType: types.MultiAzConfigurationTypeMultiAz1, StandbyAvailabilityZones: []types.StandbyVolumeAvailabilityZoneRequest{standby},
+	}
 }
 
 // encryptedParameter is explicit for a blank volume, as in aws-ebs-csi-driver, since a token matches only if that is the same.

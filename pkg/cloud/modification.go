@@ -21,6 +21,8 @@ type modification struct {
 	progress         int64
 	started          time.Time
 	original, target volume.Settings
+	// These are empty unless the modification changes TrimOnAttach.
+	originalTrim, targetTrim volume.Trim
 }
 
 // LastModification returns what one read shows of the volume's latest modification. The read may be stale.
@@ -72,13 +74,18 @@ func (m modification) follows(other modification) bool {
 }
 
 // done returns v as it is once the modification is in effect.
-func (m modification) done(v volume.Volume) volume.Volume { return withSettings(v, m.target) }
+func (m modification) done(v volume.Volume) volume.Volume {
+	v.TrimOnAttach = cmp.Or(m.targetTrim, v.TrimOnAttach)
+	return withSettings(v, m.target)
+}
 
 // now returns v with the settings that were in effect when the record was read.
+// EC2 may keep no record of a change of TrimOnAttach alone, so one that is in effect proves nothing about that.
 func (m modification) now(v volume.Volume) volume.Volume {
 	if m.inEffect() {
-		return m.done(v)
+		return withSettings(v, m.target)
 	}
+	v.TrimOnAttach = cmp.Or(m.originalTrim, v.TrimOnAttach)
 	return withSettings(v, m.original)
 }
 

@@ -1,6 +1,7 @@
 package cloud
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -25,6 +26,8 @@ type knownModification struct {
 	sent time.Time
 	// request is what this process asked for. EC2's target can differ from it.
 	request volume.Settings
+	// trim is the TrimOnAttach that it sets, by the request or by the record.
+	trim volume.Trim
 	// It had started by startedBy, and reached its present state by learned.
 	startedBy, learned time.Time
 	// missed is the last read that showed no record. It counts as stale once another shows that the volume is still there.
@@ -60,17 +63,30 @@ func (l *modificationLog) replace(k *knownModification, m modification, sent tim
 		superseded = append(superseded, k.target)
 	}
 	*k = knownModification{
-		modification: m, sent: sent, startedBy: l.clock.latest(m.started), learned: time.Now(), missed: k.missed,
+		modification: m, trim: m.targetTrim, sent: sent, startedBy: l.clock.latest(m.started), learned: time.Now(), missed: k.missed,
 		superseded: slices.Compact(superseded), unanswered: k.unanswered,
 	}
 }
 
 // accepted records the reply to a request.
-func (l *modificationLog) accepted(id volume.ID, request volume.Settings, m modification) {
+func (l *modificationLog) accepted(id volume.ID, request volume.Settings, trim volume.Trim, m modification) {
 	l.known.Update(id, rememberFacts, func(k *knownModification) {
 		l.replace(k, m, time.Now())
-		k.volume, k.request, k.missed, k.unanswered = id, request, time.Time{}, nil
+		k.volume, k.request, k.trim, k.missed, k.unanswered = id, request, trim, time.Time{}, nil
 	})
+}
+
+// trimmedAtOnce records a change of TrimOnAttach alone that was complete in the reply, and that reads may never list.
+func (l *modificationLog) trimmedAtOnce(id volume.ID) {
+	l.known.Update(id, rememberFacts, func(k *knownModification) { k.trim = "" })
+}
+
+// withTrim returns v with the TrimOnAttach of a modification that is so recent that any read may have missed it.
+func (l *modificationLog) withTrim(v volume.Volume, k knownModification) volume.Volume {
+	if k.inEffect() && time.Since(k.startedBy) < l.lag.WorstCase() {
+		v.TrimOnAttach = cmp.Or(k.trim, v.TrimOnAttach)
+	}
+	return v
 }
 
 // unanswered records a request whose outcome is not known.
@@ -136,7 +152,7 @@ func (l *modificationLog) learn(k *knownModification, m modification) {
 // settingsOf returns the volume that a read shows, with the known settings if the read may be older than those.
 // disagrees is set if the read is new enough by the allowance, and all the same shows settings that were replaced.
 func (l *modificationLog) settingsOf(o poll.Observation[volume.Volume], k knownModification) (v volume.Volume, disagrees bool) {
-	if v = o.Value; !k.exists() {
+	if v = l.withTrim(o.Value, k); !k.exists() {
 		return v, false
 	}
 	current := k.now(v)

@@ -1,6 +1,7 @@
 package cloud
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -47,6 +48,7 @@ const (
 //	                  Otherwise.                                     → sending
 //	resolvingUnknown  The record has shown what became of it.        → readingVolume
 //	sending           EC2 accepts.                                   → awaitingEffect
+//	                  It has set TrimOnAttach at once.               → finished
 //	                  EC2 refuses.                                   → checkingRecord
 //	                  No answer, or a prerequisite was withdrawn.    → readingVolume
 //	awaitingEffect    It has met the change.                         → finished
@@ -94,6 +96,8 @@ type round struct {
 	// refusal is EC2's answer to this call's request, if it refused.
 	refusal error
 	failed  knownModification
+	// trimmedAtOnce is set if the request was for TrimOnAttach alone, and complete in the reply.
+	trimmedAtOnce bool
 }
 
 func (m *modifier) run(ctx context.Context) (err error) {
@@ -126,8 +130,24 @@ func (m *modifier) lock(ctx context.Context) (unlock func(), err error) {
 
 func (m *modifier) readVolume(ctx context.Context) (modifyState, error) {
 	o, err := m.find(ctx, m.id, m.beforeQueueing(modifyVolume))
+	if err == nil && m.requested.TrimOnAttach() != "" {
+		o, err = m.readTrim(ctx, o)
+	}
 	m.round = round{read: o, change: m.requested}
 	return planning, err
+}
+
+// readTrim replaces a read that may be stale, since only the volume is sure to show its TrimOnAttach.
+func (m *modifier) readTrim(ctx context.Context, o poll.Observation[volume.Volume]) (poll.Observation[volume.Volume], error) {
+	since := m.freshnessFor(ctx, "trim", operation.Began(ctx))
+	if o.FreshAsOf(since) {
+		return o, nil
+	}
+	operation.WaitingFor(ctx, "waiting to confirm the trimOnAttach of %s", m.id)
+	if fresh, err := m.volumes.ReadSince(ctx, m.id, since); err != nil || (fresh.Found && !gone(fresh.Value)) {
+		return fresh, err
+	}
+	return m.find(ctx, m.id, poll.Soon(0))
 }
 
 func (m *modifier) plan(ctx context.Context) (modifyState, error) {
@@ -166,7 +186,14 @@ func (m *modifier) plan(ctx context.Context) (modifyState, error) {
 // isMetBy reports whether a modification proves the change in effect at some moment of this call.
 // A size stays met. Other settings may have been changed again since an earlier call.
 func (m *modifier) isMetBy(ctx context.Context, known knownModification) bool {
-	return known.inEffect() && m.change.MetBy(known.now(m.volume)) && (m.change.OnlyGrows() || !known.sent.Before(operation.Began(ctx)))
+	return known.inEffect() && m.change.MetBy(m.outcomeOf(known)) && (m.change.OnlyGrows() || !known.sent.Before(operation.Began(ctx)))
+}
+
+// outcomeOf returns the volume as it is once the modification is in effect.
+func (m *modifier) outcomeOf(known knownModification) volume.Volume {
+	v := known.done(m.volume)
+	v.TrimOnAttach = cmp.Or(known.trim, v.TrimOnAttach)
+	return v
 }
 
 // addPrerequisite makes what is also wanted a part of the change, if the change is possible only
@@ -256,7 +283,7 @@ func (m *modifier) awaitEffect(ctx context.Context) (modifyState, error) {
 		return finished, nil
 	case known.sent.Before(operation.Began(ctx)):
 		// It is an earlier call's, and the other replica may have made another since.
-	case known.failed() && m.change.MetBy(known.done(m.volume)) && !m.change.MetBy(known.now(m.volume)):
+	case known.failed() && m.change.MetBy(m.outcomeOf(known)) && !m.change.MetBy(known.now(m.volume)):
 		m.failed = known
 		return reportingFailure, nil
 	}

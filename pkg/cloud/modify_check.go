@@ -32,11 +32,11 @@ func (m *modifier) checkRecord(ctx context.Context) (modifyState, error) {
 	if err != nil {
 		return finished, err
 	}
-	if next != finished || outcome != nil || o.Found {
+	if next != finished || outcome != nil || (o.Found && m.change.TrimOnAttach() == "") {
 		operation.EndWait(ctx, wait)
 		return next, outcome
 	}
-	// A volume with no record was never modified, or is gone.
+	// A volume with no record was never modified, or is gone. And no record proves its TrimOnAttach.
 	now, err := m.volumes.ReadSince(ctx, m.id, since)
 	if !now.Found || gone(now.Value) || !m.change.MetBy(now.Value) {
 		return readingVolume, err
@@ -55,6 +55,7 @@ type recordWatch struct {
 // observe returns the next state, which is checkingRecord to read on.
 func (w *recordWatch) observe(ctx context.Context, o poll.Observation[modification]) (modifyState, error) {
 	record, fresh := o.Value, o.FreshAsOf(w.when.Since)
+	now := w.modificationLog.withTrim(record.now(w.volume), w.modificationLog.get(w.id))
 	busy := record.pending() || record.optimizing()
 	// onceFresh is for an outcome that no further read could change, unless this one is stale.
 	onceFresh := func(next modifyState, err error) (modifyState, error) {
@@ -67,9 +68,9 @@ func (w *recordWatch) observe(ctx context.Context, o poll.Observation[modificati
 	switch {
 	case !o.Found && o.Outdated && o.At.Sub(w.began) >= w.lag.Allowance():
 		return readingVolume, nil // which may be gone
-	case o.Found && w.change.MetBy(record.now(w.volume)) && w.change.OnlyGrows():
+	case o.Found && w.change.MetBy(now) && w.change.OnlyGrows():
 		return finished, nil
-	case o.Found && w.change.MetBy(record.now(w.volume)), w.refusal == nil && !o.Found:
+	case o.Found && w.change.MetBy(now), w.refusal == nil && !o.Found:
 		return onceFresh(finished, nil)
 	case record.pending() && w.change.MetBy(record.done(w.volume)):
 		operation.WaitingFor(ctx, "waiting for EC2 to modify %s", w.id)

@@ -22,6 +22,8 @@ func (m *modifier) send(ctx context.Context) (modifyState, error) {
 		_, err = m.request(ctx, false)
 	}
 	switch {
+	case err == nil && m.trimmedAtOnce:
+		return finished, nil
 	case err == nil:
 		m.expected = m.expect(&m.modifying, modifyVolume)
 		return awaitingEffect, nil
@@ -56,7 +58,7 @@ func (m *modifier) request(ctx context.Context, coalesce bool) (coalesced bool, 
 			whole, others = m.pendingChanges.merge(m.volume, m.change, wanted)
 		}
 		coalesced = whole != m.change
-		err := m.sendOnce(ctx, whole.Request(m.volume))
+		err := m.sendOnce(ctx, whole.Request(m.volume), whole.TrimOnAttach())
 		if err != nil && !mayHaveApplied(classify(modifyVolume, err)) {
 			for _, op := range others {
 				op.Refused()
@@ -67,17 +69,22 @@ func (m *modifier) request(ctx context.Context, coalesce bool) (coalesced bool, 
 	return coalesced, err
 }
 
-func (m *modifier) sendOnce(ctx context.Context, s volume.Settings) error {
+func (m *modifier) sendOnce(ctx context.Context, s volume.Settings, trim volume.Trim) error {
 	u := &unansweredModification{request: s, notBefore: m.clock.now(), sent: time.Now()}
 	out, err := m.ec2.ModifyVolume(ctx, &ec2.ModifyVolumeInput{
 		VolumeId: new(string(m.id)), VolumeType: types.VolumeType(s.Type),
-		Size: optional(s.SizeGiB), Iops: optional(s.IOPS), Throughput: optional(s.Throughput),
+		Size: optional(s.SizeGiB), Iops: optional(s.IOPS), Throughput: optional(s.Throughput), TrimOnAttach: types.TrimOnAttach(trim),
 	})
 	if err == nil && out.VolumeModification == nil {
 		err = errors.New("the reply names no modification")
 	}
 	if err == nil {
-		m.modificationLog.accepted(m.id, s, toModification(*out.VolumeModification))
+		record := toModification(*out.VolumeModification)
+		if m.trimmedAtOnce = s == (volume.Settings{}) && record.completed(); m.trimmedAtOnce {
+			m.modificationLog.trimmedAtOnce(m.id)
+		} else {
+			m.modificationLog.accepted(m.id, s, trim, record)
+		}
 	} else if mayHaveApplied(classify(modifyVolume, err)) {
 		u.inFlightUntil = time.Now().Add(m.inFlight.window)
 		m.modificationLog.unanswered(m.id, u)

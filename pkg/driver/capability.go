@@ -49,7 +49,7 @@ func parseAccessTo(handle string, capability *csi.VolumeCapability) (access, err
 		a.readOnly = true
 	case csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER:
 		if a.filesystem != "" && !isLocal(handle) {
-			return a, volume.Invalid.Errorf("access_mode %s (ReadWriteMany) would corrupt %s: use ReadWriteOnce, or volumeMode Block on io2", mode, a.filesystem)
+			return a, volume.Invalid.Errorf("access_mode %s (ReadWriteMany) would corrupt %s: use ReadWriteOnce, or volumeMode Block on io2 or io2a", mode, a.filesystem)
 		}
 		a.multiNode = true
 	default:

@@ -24,11 +24,30 @@ func (c *controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequ
 		if err != nil {
 			return err
 		}
+		if err := c.trimClone(ctx, spec, v); err != nil {
+			return err
+		}
 		v.Source = spec.Source
 		reply.Volume = toCSIVolume(v)
 		reply.Volume.VolumeContext = r.Class.Attributes.Context()
 		return nil
 	}))
+}
+
+// trimClone gives a clone the class's trimOnAttach. The volume exists by now, so a refusal must not fail its creation.
+func (c *controller) trimClone(ctx context.Context, spec volume.Spec, v volume.Volume) error {
+	if spec.Source.Volume == "" || spec.TrimOnAttach == "" || spec.TrimOnAttach == v.TrimOnAttach {
+		return nil
+	}
+	err := c.Cloud.Modify(ctx, v.ID, spec.TrimChange(), noPendingChanges)
+	switch {
+	case err == nil:
+	case !volume.KindOf(err).Final() || volume.KindOf(err) == volume.NotFound:
+		return volume.Unavailable.Errorf("setting trimOnAttach on the clone %s: %w", v.ID, err)
+	default:
+		volume.Warn(ctx, volume.TrimNotSet, "the clone %s does not have trimOnAttach: %s; set it later with a VolumeAttributesClass (%v)", v.ID, spec.TrimOnAttach, err)
+	}
+	return nil
 }
 
 func parseCreate(req *csi.CreateVolumeRequest) (r volume.Request, err error) {
@@ -87,7 +106,7 @@ func toCSIVolume(v volume.Volume) *csi.Volume {
 	converted := &csi.Volume{
 		VolumeId:           string(v.ID),
 		CapacityBytes:      int64(v.SizeGiB) * volume.GiB,
-		AccessibleTopology: []*csi.Topology{toTopology(v.Placement)},
+		AccessibleTopology: toTopologies(v),
 	}
 	switch {
 	case v.Source.Snapshot != "":

@@ -63,7 +63,10 @@ func (c *controller) applyMutation(ctx context.Context, id volume.ID, mutation v
 	change, retags := mutation.Change(), len(retagging.Set)+len(retagging.Remove) > 0
 	switch {
 	case !change.OnlyGrows():
-		err = c.Cloud.Modify(ctx, id, change, noPendingChanges)
+		if err = c.Cloud.Modify(ctx, id, change, noPendingChanges); err == nil && change.TrimOnAttach() != "" {
+			v, _ := c.Cloud.Get(ctx, id) // without it, the Event only says less
+			change.WarnOfNextAttach(ctx, v)
+		}
 	case !retags:
 		_, err = c.Cloud.Get(ctx, id)
 	}

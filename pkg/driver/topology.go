@@ -47,6 +47,14 @@ func parsePlacement(segments map[string]string) (volume.Placement, error) {
 	return p, nil
 }
 
+// toTopologies returns where the volume's pod may run: for a Multi-AZ volume, in either zone.
+func toTopologies(v volume.Volume) []*csi.Topology {
+	if v.MultiAZ() {
+		return []*csi.Topology{toTopology(v.Placement), toTopology(v.Standby)}
+	}
+	return []*csi.Topology{toTopology(v.Placement)}
+}
+
 func toTopology(p volume.Placement) *csi.Topology {
 	segments := map[string]string{keys.TopologyZone: p.Zone}
 	if arn := strings.Split(p.OutpostARN, ":"); len(arn) == 6 {

@@ -3,10 +3,11 @@ package volume
 import (
 	"cmp"
 	"context"
+	"math"
 	"strconv"
 )
 
-// Change is a request to modify a volume's size, type or performance. The zero value asks for nothing.
+// Change is a request to modify a volume's size, type, performance or trimOnAttach. The zero value asks for nothing.
 type Change struct {
 	// SizeGiB is the least size wanted.
 	SizeGiB int32
@@ -36,8 +37,7 @@ func (c Change) Target(ctx context.Context, v Volume) (Settings, error) {
 	wanted := c.wantedIOPS(s.SizeGiB)
 	l, known := limitsOf(s.Type, v.Placement)
 	if !known {
-		s.IOPS, s.Throughput = cmp.Or(c.iops, s.IOPS), cmp.Or(c.throughput, s.Throughput)
-		return s, nil
+		return c.uncheckedTarget(v, s), nil
 	}
 	err := l.checkSize(s)
 	if err != nil {
@@ -67,6 +67,18 @@ func (c Change) Target(ctx context.Context, v Volume) (Settings, error) {
 	return s, nil
 }
 
+// uncheckedTarget is for a type whose rules only EC2 knows. s has the type and the size.
+func (c Change) uncheckedTarget(v Volume, s Settings) Settings {
+	wanted := c.wantedIOPS(s.SizeGiB)
+	if s.Type != v.Type {
+		s.IOPS, s.Throughput = 0, 0 // the new type may have no such settings
+	} else if wanted == 0 && s.SizeGiB > v.SizeGiB {
+		wanted = c.iopsByRatio(v, s.SizeGiB)
+	}
+	s.IOPS, s.Throughput = cmp.Or(int32(min(wanted, math.MaxInt32)), s.IOPS), cmp.Or(c.throughput, s.Throughput)
+	return s
+}
+
 // iopsByRatio returns the IOPS that keep the ratio in the volume's tags, or 0. Growth never lowers them.
 func (c Change) iopsByRatio(v Volume, sizeGiB int32) int64 {
 	ratio, err := strconv.ParseInt(clean(v.Tags[tagIOPSPerGiB]), 10, 32)
@@ -80,7 +92,7 @@ func (c Change) iopsByRatio(v Volume, sizeGiB int32) int64 {
 // MetBy reports whether v needs no modification to meet the change.
 func (c Change) MetBy(v Volume) bool {
 	target, err := c.Target(context.Background(), v)
-	return err == nil && target == v.Settings
+	return err == nil && target == v.Settings && (c.trim == "" || c.trim == v.TrimOnAttach)
 }
 
 // Request returns the settings to send to EC2, for a change that Target accepts. v may be stale, so a setting

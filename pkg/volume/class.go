@@ -14,6 +14,7 @@ type performance struct {
 	iops       int32
 	iopsPerGiB int32
 	throughput int32
+	trim       Trim
 }
 
 func (p performance) check() error {
@@ -26,6 +27,7 @@ func (p performance) check() error {
 // overlay returns p with all that top sets.
 func (p performance) overlay(top performance) performance {
 	p.Type, p.throughput = cmp.Or(top.Type, p.Type), cmp.Or(top.throughput, p.throughput)
+	p.trim = cmp.Or(top.trim, p.trim)
 	if top.iops != 0 || top.iopsPerGiB != 0 {
 		p.iops, p.iopsPerGiB = top.iops, top.iopsPerGiB
 	}
@@ -56,6 +58,7 @@ type Class struct {
 	encrypted          *bool
 	kmsKey             string
 	initializationRate int32
+	multiAZ            bool
 	tags               tagTemplates
 }
 
@@ -78,6 +81,8 @@ func (c *Class) fields() []field {
 		field{"allowAutoIOPSIncreaseOnModify", boolean(&c.keepIOPSRatio)},
 		field{"throughput", number(&c.throughput)},
 		field{"volumeInitializationRate", number(&c.initializationRate)},
+		field{"configurationType", configurationType(&c.multiAZ)},
+		field{keyTrim, trim(&c.trim)},
 		field{"encrypted", encrypted},
 		field{"kmsKeyId", text(&c.kmsKey)},
 		field{keys.ParameterFilesystem, ignored},
@@ -123,7 +128,7 @@ func (c Class) settings(ctx context.Context, sizeGiB int32, p Placement) (Settin
 		return s, err
 	}
 	switch wanted := c.wantedIOPS(sizeGiB); {
-	case wanted == 0 && (s.Type == io1 || s.Type == io2):
+	case wanted == 0 && l.needsIOPS():
 		return s, Invalid.Errorf("type %s needs iops or iopsPerGB", s.Type)
 	case wanted == 0:
 	case l.maxIOPS == 0:

@@ -34,6 +34,7 @@ func (m *Mutation) fields() []field {
 		field{"iopspergb", number(&m.iopsPerGiB)},
 		field{"allowautoiopsincreaseonmodify", keepRatio},
 		field{"throughput", number(&m.throughput)},
+		field{keyTrim, trim(&m.trim)},
 	)
 }
 

@@ -33,6 +33,10 @@ type Spec struct {
 	KMSKey             string
 	InitializationRate int32
 	Tags               map[string]string
+	// MultiAZ asks for a standby replica in one of the Standbys.
+	MultiAZ bool
+	// TrimOnAttach is empty for the type's default.
+	TrimOnAttach Trim
 
 	capacity    Capacity
 	unencrypted bool // the class sets encrypted to false, which differs from leaving it out
@@ -44,6 +48,7 @@ func (r Request) Spec(ctx context.Context, tagging Tagging) (Spec, error) {
 	s := Spec{
 		Name: r.Name, Claim: c.Claim(), Placements: r.Placements, Source: r.Source, MultiAttach: r.MultiAttach,
 		KMSKey: c.kmsKey, Encrypted: c.kmsKey != "" || (c.encrypted != nil && *c.encrypted),
+		MultiAZ: c.multiAZ, TrimOnAttach: c.trim,
 		capacity: r.Capacity, unencrypted: c.encrypted != nil && !*c.encrypted,
 	}
 	if s.unencrypted && s.KMSKey != "" {
@@ -51,8 +56,12 @@ func (r Request) Spec(ctx context.Context, tagging Tagging) (Spec, error) {
 		Warn(ctx, ValueCapped, `encrypted: "false" is ignored: kmsKeyId asks for encryption`)
 		s.unencrypted = false
 	}
-	if r.MultiAttach && c.Type != io2 {
-		return s, Invalid.Errorf("ReadWriteMany needs Multi-Attach, which type %s does not have: use io2", c.Type)
+	l, known := limitsOf(c.Type, Placement{})
+	if r.MultiAttach && known && !l.multiAttach {
+		return s, Invalid.Errorf("ReadWriteMany needs Multi-Attach, which type %s does not have: use io2 or io2a", c.Type)
+	}
+	if err := s.checkMultiAZ(ctx); err != nil {
+		return s, err
 	}
 	if rate := c.initializationRate; rate != 0 && (rate < 100 || rate > 300) {
 		return s, Invalid.Errorf("volumeInitializationRate %d is not possible: use 100 to 300 MiB/s", rate)
@@ -60,7 +69,6 @@ func (r Request) Spec(ctx context.Context, tagging Tagging) (Spec, error) {
 	if r.Source.Snapshot != "" {
 		s.InitializationRate = c.initializationRate
 	}
-	l, _ := limitsOf(c.Type, Placement{})
 	size, err := r.Capacity.GiB(max(defaultSizeGiB, l.minGiB))
 	if err != nil {
 		return s, err
@@ -112,7 +120,11 @@ func (s Spec) Accepts(v Volume) error {
 		differs = "its Multi-Attach setting differs"
 	case v.Source != s.Source:
 		differs = "its content has another source"
-	case !s.allows(v.Placement):
+	case s.Source.Volume == "" && v.MultiAZ() != s.MultiAZ:
+		differs = "its configurationType differs"
+	case s.Source.Volume == "" && s.TrimOnAttach != "" && v.TrimOnAttach != "" && v.TrimOnAttach != s.TrimOnAttach:
+		differs = "its trimOnAttach is " + string(v.TrimOnAttach)
+	case !s.allows(v.Placement) && (!v.MultiAZ() || !s.allows(v.Standby)):
 		differs = "it is in " + v.Zone
 	default:
 		return nil

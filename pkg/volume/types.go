@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -10,32 +11,40 @@ import (
 type limits struct {
 	minGiB, maxGiB   int32
 	minIOPS, maxIOPS int32
-	iopsPerGiB       int32
-	maxThroughput    int32
+	// baselineIOPS is what a volume of any size gets unasked. A type with IOPS and no baseline must be given a figure.
+	baselineIOPS  int32
+	iopsPerGiB    int32
+	maxThroughput int32
+	multiAttach   bool
 }
 
 const (
-	gp2 Type = "gp2"
-	gp3 Type = "gp3"
-	io1 Type = "io1"
-	io2 Type = "io2"
-	st1 Type = "st1"
-	sc1 Type = "sc1"
+	gp2  Type = "gp2"
+	gp3  Type = "gp3"
+	gp3a Type = "gp3a"
+	io1  Type = "io1"
+	io2  Type = "io2"
+	io2a Type = "io2a"
+	st1  Type = "st1"
+	sc1  Type = "sc1"
 
 	gp3Baseline = 125 // MiB/s
 )
 
+// AWS gives no ratio of IOPS to size for gp3a and io2a, so they have that of gp3 and io2.
 var typeLimits = map[Type]limits{
-	gp3:        {minGiB: 1, maxGiB: 65536, minIOPS: 3000, maxIOPS: 80000, iopsPerGiB: 500, maxThroughput: 2000},
+	gp3:        {minGiB: 1, maxGiB: 65536, minIOPS: 3000, maxIOPS: 80000, baselineIOPS: 3000, iopsPerGiB: 500, maxThroughput: 2000},
+	gp3a:       {minGiB: 1, maxGiB: 65536, minIOPS: 1000, maxIOPS: 80000, baselineIOPS: 3000, iopsPerGiB: 500, maxThroughput: 2000},
 	gp2:        {minGiB: 1, maxGiB: 16384},
 	io1:        {minGiB: 4, maxGiB: 16384, minIOPS: 100, maxIOPS: 64000, iopsPerGiB: 50},
-	io2:        {minGiB: 4, maxGiB: 65536, minIOPS: 100, maxIOPS: 256000, iopsPerGiB: 1000},
+	io2:        {minGiB: 4, maxGiB: 65536, minIOPS: 100, maxIOPS: 256000, iopsPerGiB: 1000, multiAttach: true},
+	io2a:       {minGiB: 4, maxGiB: 65536, minIOPS: 100, maxIOPS: 256000, iopsPerGiB: 1000, multiAttach: true},
 	st1:        {minGiB: 125, maxGiB: 16384},
 	sc1:        {minGiB: 125, maxGiB: 16384},
 	"standard": {minGiB: 1, maxGiB: 1024},
 }
 
-var gp3OnOutposts = limits{minGiB: 1, maxGiB: 16384, minIOPS: 3000, maxIOPS: 16000, iopsPerGiB: 500, maxThroughput: 1000}
+var gp3OnOutposts = limits{minGiB: 1, maxGiB: 16384, minIOPS: 3000, maxIOPS: 16000, baselineIOPS: 3000, iopsPerGiB: 500, maxThroughput: 1000}
 
 // limitsOf returns false for a type newer than this table, whose rules are left to EC2.
 func limitsOf(t Type, p Placement) (limits, bool) {
@@ -70,23 +79,29 @@ func (l limits) checkSize(s Settings) error {
 	return nil
 }
 
+func (l limits) needsIOPS() bool { return l.maxIOPS != 0 && l.baselineIOPS == 0 }
+
+func (l limits) mostIOPS(sizeGiB int32) int32 {
+	return max(l.minIOPS, l.baselineIOPS, min(l.maxIOPS, l.iopsPerGiB*sizeGiB))
+}
+
 // fitIOPS brings the wanted IOPS into what the type and size allow, and says so.
 func (l limits) fitIOPS(ctx context.Context, s Settings, wanted int64, mayRaise bool) (int32, error) {
-	most := max(l.minIOPS, min(l.maxIOPS, l.iopsPerGiB*s.SizeGiB))
+	most := l.mostIOPS(s.SizeGiB)
 	switch {
 	case wanted > int64(most):
 		Warn(ctx, ValueCapped, "%d IOPS were asked for, but a %s volume of %d GiB can have at most %d, so it gets %d", wanted, s.Type, s.SizeGiB, most, most)
 		return most, nil
 	case wanted >= int64(l.minIOPS):
 		return int32(wanted), nil
-	case mayRaise || s.Type == gp3: // gp3's minimum costs nothing
+	case mayRaise || l.baselineIOPS != 0: // which costs no more than naming no figure
 		return l.minIOPS, nil
 	}
 	return 0, Invalid.Errorf(`a %s volume needs at least %d IOPS, not %d: raise iops or iopsPerGB, or set allowAutoIOPSPerGBIncrease: "true"`, s.Type, l.minIOPS, wanted)
 }
 
 func (l limits) checkThroughput(s Settings) error {
-	most := min(l.maxThroughput, max(s.IOPS, l.minIOPS)/4)
+	most := min(l.maxThroughput, max(cmp.Or(s.IOPS, l.baselineIOPS), l.minIOPS)/4)
 	if s.Throughput < gp3Baseline || s.Throughput > most {
 		return Invalid.Errorf("throughput %d is not possible: this %s volume can have %d to %d MiB/s (a quarter of its IOPS, up to %d)",
 			s.Throughput, s.Type, gp3Baseline, most, l.maxThroughput)
@@ -97,27 +112,27 @@ func (l limits) checkThroughput(s Settings) error {
 // carriedIOPS and carriedThroughput keep a volume as fast as it was when its type changes, as far as the
 // new type allows. EC2's own choice may be the baseline, and a correction would cost another modification.
 func (l limits) carriedIOPS(old Settings, sizeGiB int32) int32 {
-	return max(l.minIOPS, min(old.IOPS, l.maxIOPS, l.iopsPerGiB*sizeGiB))
+	return max(l.minIOPS, l.baselineIOPS, min(old.IOPS, l.mostIOPS(sizeGiB)))
 }
 
 func (l limits) carriedThroughput(old Settings, iops int32) int32 {
 	return min(max(gp3Baseline, min(impliedThroughput(old), iops/4)), l.maxThroughput)
 }
 
-// impliedThroughput is the MiB/s that a volume can sustain when its type has no throughput setting.
-// It is 0 if that is about gp3's baseline or less.
+// impliedThroughput is the MiB/s that a volume can sustain, also when its type has no throughput setting.
+// It may be 0 if that is about gp3's baseline or less.
 func impliedThroughput(s Settings) int32 {
 	switch {
 	case s.Type == gp2 && s.SizeGiB > 170:
 		return 250
 	case s.Type == io1:
 		return max(min(s.IOPS/4, 500), s.IOPS/64)
-	case s.Type == io2:
+	case s.Type == io2 || s.Type == io2a:
 		return s.IOPS / 4
 	case s.Type == st1:
 		return min(40*s.SizeGiB/1024, 500)
 	case s.Type == sc1:
 		return 12 * s.SizeGiB / 1024
 	}
-	return 0
+	return s.Throughput
 }
