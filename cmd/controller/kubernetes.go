@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 
@@ -22,7 +23,11 @@ import (
 	"github.com/cleat/cleat/pkg/driver"
 )
 
-const component = "cleat-controller"
+const (
+	component = "cleat-controller"
+	// trialClusterID ends the cluster id of every trial. A trial's IAM policy reaches no other.
+	trialClusterID = "cleat-trial"
+)
 
 // cluster is the controller's place in Kubernetes. It is nil without Kubernetes.
 type cluster struct {
@@ -33,6 +38,10 @@ type cluster struct {
 
 // findCluster sends no request. Events are written until ctx ends.
 func findCluster(ctx context.Context, o options, p *server.Process) (*cluster, error) {
+	if o.Driver.IsTrial() && !strings.HasSuffix(o.tagging.ClusterID, trialClusterID) {
+		return nil, fmt.Errorf("--driver-name=%s is a trial, whose volumes must not pass for those of the driver beside it: "+
+			"set --k8s-tag-cluster-id to %s, or to this cluster's id followed by -%[2]s", o.Driver, trialClusterID)
+	}
 	config, err := kube.Config(o.Kubeconfig, component)
 	if errors.Is(err, kube.ErrAbsent) {
 		p.Log.Info("running without Kubernetes")
@@ -51,17 +60,18 @@ func findCluster(ctx context.Context, o options, p *server.Process) (*cluster, e
 	if err := cmp.Or(apiErr, clientErr, leasesErr); err != nil {
 		return nil, err
 	}
+	client.Driver = o.Driver
 
 	server.CollectEarly() // the caches are most of the heap
 	// The pod's name lets a restarted container carry on at once. The suffix tells it from a sidecar in the same pod.
 	identity := cmp.Or(os.Getenv("POD_NAME"), rand.Text()) + "_cleat"
 	return &cluster{
 		env: feature.Env{
-			Inventory: inventory.New(api, client), Takeovers: &leader.Takeovers{},
+			Driver: o.Driver, Inventory: inventory.New(api, client), Takeovers: &leader.Takeovers{},
 			Namespace: namespace, Tagging: o.tagging,
 			Events: kube.NewRecorder(ctx, client, corev1.EventSource{Component: component}), Log: p.Log, Metrics: p.Metrics,
 		},
-		guard:     leader.NewGuard(api, namespace, p.Log, p.Metrics),
+		guard:     leader.NewGuard(api, o.Driver, namespace, p.Log, p.Metrics),
 		candidate: leader.Candidate{Leases: leases, Namespace: namespace, Identity: identity, Log: p.Log},
 	}, nil
 }
@@ -101,5 +111,5 @@ func (c *cluster) assemble(o options, config driver.ControllerConfig, ebs *cloud
 
 // lead runs work while this replica holds the Lease and no other controller is in the way.
 func (c *cluster) lead(ctx context.Context, lease string, work func(context.Context)) {
-	c.guard.While(ctx, func(ctx context.Context) { c.candidate.Lead(ctx, lease, work) })
+	c.guard.While(ctx, func(ctx context.Context) { c.candidate.Lead(ctx, leader.LeaseOf(c.env.Driver, lease), work) })
 }

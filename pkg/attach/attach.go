@@ -28,7 +28,7 @@ func (r *reconciler) attach(ctx context.Context, name string) error {
 // publish calls EC2 last, so that a detach can undo it from any point. The PersistentVolume's finalizer keeps
 // the volume id, the VolumeAttachment's finalizer ensures a detach, and its annotation names the instance.
 func (r *reconciler) publish(ctx context.Context, op *operation) error {
-	if !inventory.AttachmentOf(op.va).HasFinalizer {
+	if !op.summary().HasFinalizer {
 		// Every attacher adds the finalizer before it calls EC2.
 		r.takeover.markUntouched(op.va.UID)
 	}
@@ -38,7 +38,7 @@ func (r *reconciler) publish(ctx context.Context, op *operation) error {
 	}
 	if instance == "" {
 		return volume.Blocked.Because(volume.NodeNotRegistered, "the CSINode %s does not list %s, so its instance is not known. "+
-			"The attach goes on once the node plugin runs there", op.va.Spec.NodeName, volume.DriverName)
+			"The attach goes on once the node plugin runs there", op.va.Spec.NodeName, r.Inventory.Driver())
 	}
 	request, err := r.addVolumeFinalizer(ctx, op.va)
 	if err != nil {
@@ -47,7 +47,7 @@ func (r *reconciler) publish(ctx context.Context, op *operation) error {
 	request.NodeId = string(instance)
 
 	// A new instance has taken the node's name. An earlier try may have reached the old one, whose id is about to be overwritten.
-	if earlier := inventory.AttachmentOf(op.va).Instance; earlier != "" && earlier != instance {
+	if earlier := op.summary().Instance; earlier != "" && earlier != instance {
 		if err := r.unpublishFrom(ctx, op, request.VolumeId, earlier); err != nil {
 			return err
 		}
@@ -73,7 +73,7 @@ func (r *reconciler) publish(ctx context.Context, op *operation) error {
 
 // addVolumeFinalizer puts the finalizer on the attachment's PersistentVolume, if it has one, and returns what to publish.
 func (r *reconciler) addVolumeFinalizer(ctx context.Context, va *storagev1.VolumeAttachment) (*csi.ControllerPublishVolumeRequest, error) {
-	unlock, err := r.volumeLocks.Lock(ctx, inventory.AttachmentOf(va).VolumeName)
+	unlock, err := r.volumeLocks.Lock(ctx, r.Inventory.AttachmentOf(va).VolumeName)
 	if err != nil {
 		return nil, err
 	}
@@ -88,21 +88,21 @@ func (r *reconciler) addVolumeFinalizer(ctx context.Context, va *storagev1.Volum
 		return request, err
 	case pv.DeletionTimestamp != nil:
 		return nil, volume.Blocked.Errorf("the PersistentVolume %s is being deleted, so it is not attached again", pv.Name)
-	case inventory.VolumeOf(pv).HasFinalizer:
+	case r.Inventory.VolumeOf(pv).HasFinalizer:
 		return request, nil
 	}
-	if _, err := kube.Patch(ctx, r.Inventory.Client.Volumes, pv, addFinalizer[*corev1.PersistentVolume]); err != nil {
+	if _, err := kube.Patch(ctx, r.Inventory.Client.Volumes, pv, func(pv *corev1.PersistentVolume) { r.addFinalizer(pv) }); err != nil {
 		return nil, fmt.Errorf("adding a finalizer to the PersistentVolume %s: %w", pv.Name, err)
 	}
 	return request, nil
 }
 
 func (r *reconciler) addAttachmentFinalizer(ctx context.Context, op *operation, instance volume.InstanceID) error {
-	if a := inventory.AttachmentOf(op.va); a.HasFinalizer && a.Instance == instance {
+	if a := op.summary(); a.HasFinalizer && a.Instance == instance {
 		return nil
 	}
 	patched, err := kube.Patch(ctx, r.Inventory.Client.Attachments, op.va, func(va *storagev1.VolumeAttachment) {
-		addFinalizer(va)
+		r.addFinalizer(va)
 		metav1.SetMetaDataAnnotation(&va.ObjectMeta, inventory.NodeIDAnnotation, string(instance))
 	})
 	if err != nil {

@@ -153,7 +153,7 @@ func TestSurviveRestartsWhenAnyWriteFails(t *testing.T) {
 
 func TestNothingIsDoneBeforeTheCachesAreFull(t *testing.T) {
 	withRig(t, func(t *testing.T, r *rig) {
-		r.pv.Finalizers = []string{inventory.AttacherFinalizer}
+		r.pv.Finalizers = []string{kubetest.AttacherFinalizer}
 		r.va.Status.Attached = true
 		r.put(r.pv, r.node, r.va)
 		r.delete(r.pv)
@@ -176,7 +176,7 @@ func TestAStaleCacheDetachesNothing(t *testing.T) {
 		// Another leader finishes the detach, and the pod comes back to the same node.
 		r.Lag("volumeattachments")
 		kubetest.Edit(r.API, r.va, removeFinalizer)
-		r.va.UID, r.va.Status.Attached, r.va.Finalizers = "second", true, []string{inventory.AttacherFinalizer}
+		r.va.UID, r.va.Status.Attached, r.va.Finalizers = "second", true, []string{kubetest.AttacherFinalizer}
 		r.put(r.va)
 		r.start()
 		r.wantCalls()
@@ -508,7 +508,7 @@ func TestAConflictCostsNoBackoffAndLosesNoFinalizer(t *testing.T) {
 		r.start()
 		kubetest.Pass(100 * time.Millisecond)
 		pv, _ := kubetest.Read(r.API, r.pv)
-		kubetest.Want(t, "finalizers", pv.Finalizers, "kubernetes.io/pv-protection", inventory.AttacherFinalizer)
+		kubetest.Want(t, "finalizers", pv.Finalizers, "kubernetes.io/pv-protection", kubetest.AttacherFinalizer)
 		r.wantCalls(attachA)
 		kubetest.Want(t, "Events", r.Events())
 	})

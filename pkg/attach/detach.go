@@ -29,7 +29,7 @@ func (r *reconciler) unpublish(ctx context.Context, op *operation) error {
 		return err
 	}
 	// They differ when a new instance has taken the node's name, and the volume may be on either.
-	instances := slices.Compact([]volume.InstanceID{current, inventory.AttachmentOf(op.va).Instance})
+	instances := slices.Compact([]volume.InstanceID{current, op.summary().Instance})
 	if instances = slices.DeleteFunc(instances, func(i volume.InstanceID) bool { return i == "" }); len(instances) == 0 {
 		return volume.Blocked.Because(volume.NodeNotRegistered, "neither the CSINode %s nor the annotation %s names the instance to detach from. "+
 			"Set that annotation on the VolumeAttachment to the instance's id", op.va.Spec.NodeName, inventory.NodeIDAnnotation)
@@ -46,7 +46,7 @@ func (r *reconciler) unpublish(ctx context.Context, op *operation) error {
 	if err != nil || va.UID != op.va.UID {
 		return kube.IgnoreNotFound(err)
 	}
-	if op.va, err = kube.Patch(ctx, r.Inventory.Client.Attachments, va, removeFinalizer[*storagev1.VolumeAttachment]); err != nil {
+	if op.va, err = kube.Patch(ctx, r.Inventory.Client.Attachments, va, func(va *storagev1.VolumeAttachment) { r.removeFinalizer(va) }); err != nil {
 		op.va = va
 		return fmt.Errorf("removing the finalizer of the VolumeAttachment: %w", err)
 	}
@@ -60,7 +60,7 @@ func (r *reconciler) unpublish(ctx context.Context, op *operation) error {
 
 func (r *reconciler) unpublishFrom(ctx context.Context, op *operation, handle string, instance volume.InstanceID) error {
 	// If the instance has rejoined under another node name and has the volume there, it must keep it.
-	for other := range r.Inventory.AttachmentsOf(inventory.AttachmentOf(op.va).VolumeName) {
+	for other := range r.Inventory.AttachmentsOf(op.summary().VolumeName) {
 		if other.Name != op.va.Name && other.Instance == instance && !other.Deleting {
 			return nil
 		}
@@ -89,8 +89,8 @@ func (r *reconciler) removeVolumeFinalizer(ctx context.Context, name string) err
 		return nil
 	}
 	pv, err := kube.Get(ctx, r.Inventory.Client.Volumes, name)
-	if err == nil && finalizerMayGo(inventory.VolumeOf(pv)) {
-		_, err = kube.Patch(ctx, r.Inventory.Client.Volumes, pv, removeFinalizer[*corev1.PersistentVolume])
+	if err == nil && finalizerMayGo(r.Inventory.VolumeOf(pv)) {
+		_, err = kube.Patch(ctx, r.Inventory.Client.Volumes, pv, func(pv *corev1.PersistentVolume) { r.removeFinalizer(pv) })
 	}
 	return kube.IgnoreNotFound(err)
 }

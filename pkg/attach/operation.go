@@ -52,6 +52,10 @@ type operation struct {
 	va         *storagev1.VolumeAttachment // the newest that is known
 }
 
+func (op *operation) summary() inventory.Attachment {
+	return op.reconciler.Inventory.AttachmentOf(op.va)
+}
+
 // sync reads the VolumeAttachment from the API server, runs work if it is needed, and reports a failure on the object.
 func (r *reconciler) sync(ctx context.Context, name string, d direction, work func(context.Context, *operation) error) error {
 	unlock, err := r.attachmentLocks.Lock(ctx, name)
@@ -62,7 +66,7 @@ func (r *reconciler) sync(ctx context.Context, name string, d direction, work fu
 	// Others write to a new PersistentVolume too, and a pod should not wait out a backoff for that.
 	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
 		va, err := kube.Get(ctx, r.Inventory.Client.Attachments, name)
-		if err != nil || !d.needed(inventory.AttachmentOf(va)) {
+		if err != nil || !d.needed(r.Inventory.AttachmentOf(va)) {
 			return kube.IgnoreNotFound(err)
 		}
 		op := &operation{direction: d, reconciler: r, va: va}
@@ -79,11 +83,10 @@ func (r *reconciler) sync(ctx context.Context, name string, d direction, work fu
 func (op *operation) call(ctx context.Context, instance volume.InstanceID, rpc func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	va := op.va
-	ctx = handover.WithUntouchedAt(ctx, op.reconciler.takeover.untouchedAt(ctx, inventory.AttachmentOf(va), instance))
+	va, a := op.va, op.summary()
+	ctx = handover.WithUntouchedAt(ctx, op.reconciler.takeover.untouchedAt(ctx, a, instance))
 	return rpc(volume.WithListener(ctx, func(n volume.Notice) {
 		op.reconciler.Events.Event(va, corev1.EventTypeWarning, string(n.Reason), n.Message)
-		a := inventory.AttachmentOf(va)
 		for _, pod := range op.reconciler.podsWaitingFor(a) {
 			op.reconciler.Events.Eventf(pod, corev1.EventTypeWarning, string(n.Reason), "Volume %q: %s", a.VolumeName, n.Message)
 		}

@@ -10,7 +10,6 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/cleat/cleat/internal/controller/inventory"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kube/automation"
 	"github.com/cleat/cleat/pkg/volume"
@@ -70,7 +69,7 @@ type involved struct {
 func (d *drift) involved(ctx context.Context, diff difference) (c involved, err error) {
 	client := d.Inventory.Client
 	if diff.kind == detached {
-		if c.attachment, err = kube.Get(ctx, client.Attachments, diff.attachment.Name); err != nil || inventory.AttachmentOf(c.attachment).Meta != diff.attachment {
+		if c.attachment, err = kube.Get(ctx, client.Attachments, diff.attachment.Name); err != nil || d.Inventory.AttachmentOf(c.attachment).Meta != diff.attachment {
 			return involved{}, err
 		}
 		c.objects = append(c.objects, c.attachment)

@@ -13,7 +13,6 @@ import (
 	"k8s.io/csi-translation-lib/plugins"
 	"k8s.io/klog/v2"
 
-	"github.com/cleat/cleat/internal/controller/inventory"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -33,7 +32,7 @@ func (r *reconciler) sourceOf(ctx context.Context, va *storagev1.VolumeAttachmen
 			return nil, nil, fmt.Errorf("reading the PersistentVolume %s: %w", *name, err)
 		}
 		source = &pv.Spec
-		if source.AWSElasticBlockStore != nil {
+		if source.AWSElasticBlockStore != nil && !r.Inventory.Driver().IsTrial() {
 			translated, err := plugins.NewAWSElasticBlockStoreCSITranslator().TranslateInTreePVToCSI(klog.FromContext(ctx), pv.DeepCopy())
 			if err != nil {
 				return nil, nil, volume.Invalid.Errorf("reading the in-tree PersistentVolume %s: %w", *name, err)
@@ -41,8 +40,8 @@ func (r *reconciler) sourceOf(ctx context.Context, va *storagev1.VolumeAttachmen
 			source = &translated.Spec
 		}
 	}
-	if source == nil || source.CSI == nil || source.CSI.Driver != volume.DriverName {
-		return nil, nil, volume.Invalid.Errorf("the VolumeAttachment's source is not a volume of %s", volume.DriverName)
+	if source == nil || source.CSI == nil || source.CSI.Driver != r.Inventory.Driver().String() {
+		return nil, nil, volume.Invalid.Errorf("the VolumeAttachment's source is not a volume of %s", r.Inventory.Driver())
 	}
 	return pv, source, nil
 }
@@ -71,15 +70,16 @@ func (r *reconciler) instanceOf(ctx context.Context, node string) (volume.Instan
 	case err != nil:
 		return "", fmt.Errorf("reading the CSINode %s: %w", node, err)
 	}
-	return inventory.CSINodeOf(csiNode).Instance, nil
+	return r.Inventory.CSINodeOf(csiNode).Instance, nil
 }
 
-func addFinalizer[T kube.Object](object T) {
-	if finalizers := object.GetFinalizers(); !slices.Contains(finalizers, inventory.AttacherFinalizer) {
-		object.SetFinalizers(append(finalizers, inventory.AttacherFinalizer))
+func (r *reconciler) addFinalizer(object kube.Object) {
+	if ours, all := r.Inventory.Driver().AttacherFinalizer(), object.GetFinalizers(); !slices.Contains(all, ours) {
+		object.SetFinalizers(append(all, ours))
 	}
 }
 
-func removeFinalizer[T kube.Object](object T) {
-	object.SetFinalizers(slices.DeleteFunc(object.GetFinalizers(), func(f string) bool { return f == inventory.AttacherFinalizer }))
+func (r *reconciler) removeFinalizer(object kube.Object) {
+	ours := r.Inventory.Driver().AttacherFinalizer()
+	object.SetFinalizers(slices.DeleteFunc(object.GetFinalizers(), func(f string) bool { return f == ours }))
 }

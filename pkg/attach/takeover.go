@@ -43,7 +43,7 @@ func (t *takeover) load(ctx context.Context) {
 			return t.Inventory.Client.Attachments.List(ctx, options)
 		},
 		InProgress: func(object runtime.Object) (string, bool) {
-			a := inventory.AttachmentOf(object.(*storagev1.VolumeAttachment))
+			a := t.Inventory.AttachmentOf(object.(*storagev1.VolumeAttachment))
 			return string(a.UID), a.HasFinalizer && (a.Deleting || !a.Attached)
 		},
 	}, t.Log)

@@ -3,6 +3,7 @@ package attach
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -13,7 +14,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	clienttesting "k8s.io/client-go/testing"
 
-	"github.com/cleat/cleat/internal/controller/inventory"
 	"github.com/cleat/cleat/internal/handover"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/testutil/kubetest"
@@ -142,7 +142,7 @@ func TestALeaderThatWasPausedInACallWritesNothing(t *testing.T) {
 					r.delete(r.va)
 					kubetest.Pass(10 * time.Second)
 					r.wantWrites()
-					if va, ok := kubetest.Read(r.API, r.va); !ok || !inventory.AttachmentOf(va).HasFinalizer {
+					if va, ok := kubetest.Read(r.API, r.va); !ok || !slices.Contains(va.Finalizers, kubetest.AttacherFinalizer) {
 						t.Error("the finalizer is gone")
 					}
 					kubetest.Want(t, "Events", r.Events())

@@ -46,15 +46,16 @@ func TestCommandLine(t *testing.T) {
 func TestTheControllerRefusesImpossibleFlags(t *testing.T) {
 	rig.Need(t)
 	for argument, wayOut := range map[string]string{
-		"--max-reads-per-second=0":         "use 0.5 to 1000",
-		"--max-reads-per-second=NaN":       "use 0.5 to 1000",
-		"--max-reads-per-second=Inf":       "use 0.5 to 1000",
-		"--max-read-staleness=0s":          "more than zero",
-		"--drift-interval=1ms":             "less than 1s",
-		"--auto-grow-interval=1h":          "use 1s to 5m",
-		"--failover-force-detach-after=1s": "use 10s or more",
-		"--failover-stopped":               "also set --failover=act",
-		"--label-tags-allow=team":          "also set --label-tags=act",
+		"--max-reads-per-second=0":                  "use 0.5 to 1000",
+		"--max-reads-per-second=NaN":                "use 0.5 to 1000",
+		"--max-reads-per-second=Inf":                "use 0.5 to 1000",
+		"--max-read-staleness=0s":                   "more than zero",
+		"--drift-interval=1ms":                      "less than 1s",
+		"--auto-grow-interval=1h":                   "use 1s to 5m",
+		"--failover-force-detach-after=1s":          "use 10s or more",
+		"--failover-stopped":                        "also set --failover=act",
+		"--label-tags-allow=team":                   "also set --label-tags=act",
+		"--driver-name=cleat-trial.ebs.csi.aws.com": "set --k8s-tag-cluster-id to cleat-trial",
 	} {
 		cmd := exec.CommandContext(t.Context(), rig.Binary("controller"), argument)
 		cmd.Env = []string{"AWS_EC2_METADATA_DISABLED=true"}

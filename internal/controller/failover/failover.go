@@ -64,6 +64,10 @@ type controller struct {
 }
 
 func newController(config config) *controller {
+	if config.Driver.IsTrial() && config.Settings.Mode == automation.Act {
+		config.Log.Warn("a trial's failover only reports, whatever --failover says: a taint or a deleted pod would also affect the other driver's volumes")
+		config.Settings.Mode = automation.Report
+	}
 	c := &controller{
 		config:  config,
 		limiter: automation.NewLimiter(config.Settings, config.Log, config.Metrics),
@@ -77,10 +81,12 @@ func newController(config config) *controller {
 }
 
 func (c *controller) spec() *feature.Spec {
-	// The mode report still removes a taint that the mode act has left.
 	permissions := []feature.Permission{
 		{Verb: "get", Group: coordinationv1.GroupName, Resource: "leases", Namespace: corev1.NamespaceNodeLease},
-		{Verb: "patch", Resource: "nodes"},
+	}
+	// The mode report still removes a taint that the mode act has left.
+	if !c.config.Driver.IsTrial() {
+		permissions = append(permissions, feature.Permission{Verb: "patch", Resource: "nodes"})
 	}
 	if c.config.Settings.Mode == automation.Act {
 		permissions = append(permissions,

@@ -98,7 +98,7 @@ func (f *fixture) add(name string) machine {
 	var pv *corev1.PersistentVolume
 	pv, m.claim = kubetest.Bound(name, volume.ID("vol-"+name))
 	m.attachment = kubetest.Attachment(pv, name)
-	m.attachment.Name, m.attachment.Finalizers, m.attachment.Status.Attached = name, []string{inventory.AttacherFinalizer}, true
+	m.attachment.Name, m.attachment.Finalizers, m.attachment.Status.Attached = name, []string{kubetest.AttacherFinalizer}, true
 	m.attachment.Annotations = map[string]string{inventory.NodeIDAnnotation: string(m.instance)}
 	for _, object := range []kube.Object{m.node, m.csiNode, m.lease, m.pod, pv, m.claim, m.attachment} {
 		f.api.Put(object)

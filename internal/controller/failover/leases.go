@@ -10,7 +10,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/cleat/cleat/internal/controller/leader"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kube/automation"
 )
@@ -26,7 +25,8 @@ func (c *controller) releaseLeases(ctx context.Context, node string) error {
 	if err != nil || state.mode != automation.Act {
 		return ignoreNodeChanged(err)
 	}
-	return ignoreNodeChanged(c.runSteps(ctx, n, c.releaseLease(state, leader.ControllerLease), c.releaseLease(state, leader.AttacherLease)))
+	driver := c.config.Driver
+	return ignoreNodeChanged(c.runSteps(ctx, n, c.releaseLease(state, driver.ControllerLease()), c.releaseLease(state, driver.AttacherLease())))
 }
 
 func (c *controller) releaseLease(state *nodeState, name string) step {

@@ -52,7 +52,7 @@ func (c *controller) readNodeState(ctx context.Context, n overdueNode, namespace
 		summary, state.mode = new(inv.NodeOf(node)), c.limiter.ModeFor(node)
 	}
 	if csiNode != nil {
-		registered = new(inventory.CSINodeOf(csiNode))
+		registered = new(inv.CSINodeOf(csiNode))
 	}
 	if id, _ := identify(summary, registered, slices.Values(state.attachments)); id != n.instance {
 		return nil, errNodeChanged
@@ -154,7 +154,7 @@ func (c *controller) volumesOf(ctx context.Context, pod *corev1.Pod) (ids []volu
 	}
 	ids, claims, err = c.readClaims(ctx, pod.Namespace, kube.ClaimsOf(pod)...)
 	for _, v := range pod.Spec.Volumes {
-		if inline := v.AWSElasticBlockStore; inline != nil {
+		if inline := v.AWSElasticBlockStore; inline != nil && !c.config.Driver.IsTrial() {
 			ids = append(ids, kube.HandleID[volume.ID](inline.VolumeID))
 		}
 	}

@@ -35,9 +35,10 @@ func renewedSince(taints []corev1.Taint, lease *inventory.NodeLease) bool {
 }
 
 // hasStaleTaint reports whether the caches show our taint on a node that has renewed its Lease since.
+// A trial sets no taint, so any that it sees is another install's.
 func (c *controller) hasStaleTaint(name string) bool {
 	node := c.nodes.Get("", name)
-	return node != nil && renewedSince(node.OutOfService, c.leases.Get(corev1.NamespaceNodeLease, name))
+	return node != nil && !c.config.Driver.IsTrial() && renewedSince(node.OutOfService, c.leases.Get(corev1.NamespaceNodeLease, name))
 }
 
 // removeTaint removes our taint from a node that has renewed its Lease. It does so in any mode, and beyond the cap.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/cleat/cleat/internal/controller/inventory"
 	"github.com/cleat/cleat/internal/controller/leader"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/driver"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -32,6 +33,8 @@ type Feature[C any] interface {
 
 // Env is what all features share.
 type Env struct {
+	// Driver is the install, and the same as the Inventory's.
+	Driver    keys.Driver
 	Inventory *inventory.Inventory
 	// Takeovers announces when this replica becomes the attacher, which shows that another replica may have stopped.
 	Takeovers *leader.Takeovers
@@ -69,7 +72,7 @@ type Spec struct {
 
 // Loop is background work.
 type Loop struct {
-	// Lease names the Lease that a replica must hold to run the loop, or is EveryReplica.
+	// Lease is the one of package leader that a replica must hold to run the loop, or is EveryReplica. A trial holds its own of that kind.
 	Lease string
 	// Run works until its context ends, and may then be called again.
 	Run func(context.Context)

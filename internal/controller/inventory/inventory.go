@@ -19,6 +19,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -65,11 +66,11 @@ type Needs struct {
 func New(api kubernetes.Interface, client *kube.Client) *Inventory {
 	inv := &Inventory{API: api, Client: client}
 	core, storage := api.CoreV1(), api.StorageV1()
-	inv.Volumes = newCache(api, core.PersistentVolumes(), &corev1.PersistentVolume{}, VolumeOf)
+	inv.Volumes = newCache(api, core.PersistentVolumes(), &corev1.PersistentVolume{}, inv.VolumeOf)
 	inv.Claims = newCache(api, core.PersistentVolumeClaims(""), &corev1.PersistentVolumeClaim{}, inv.claimOf)
 	inv.Pods = newCacheOfSome(api, core.Pods(""), &corev1.Pod{}, podOf, func(pod *corev1.Pod) bool { return len(kube.ClaimsOf(pod)) > 0 })
-	inv.Attachments = newCache(api, storage.VolumeAttachments(), &storagev1.VolumeAttachment{}, AttachmentOf)
-	inv.CSINodes = newCache(api, storage.CSINodes(), &storagev1.CSINode{}, CSINodeOf)
+	inv.Attachments = newCache(api, storage.VolumeAttachments(), &storagev1.VolumeAttachment{}, inv.AttachmentOf)
+	inv.CSINodes = newCache(api, storage.CSINodes(), &storagev1.CSINode{}, inv.CSINodeOf)
 	inv.core = []Informer{inv.Volumes, inv.Claims, inv.Pods, inv.Attachments, inv.CSINodes}
 	inv.Optional = Optional{
 		Namespaces:     newCache(api, core.Namespaces(), &corev1.Namespace{}, metadataOf[*corev1.Namespace](inv)),
@@ -89,6 +90,9 @@ func New(api kubernetes.Interface, client *kube.Client) *Inventory {
 	})
 	return inv
 }
+
+// Driver is the install whose volumes and attachments the inventory knows. All others count as another driver's.
+func (inv *Inventory) Driver() keys.Driver { return inv.Client.Driver }
 
 func unlessEmpty(key string) []string {
 	if key == "" {

@@ -7,40 +7,36 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kube/resizestatus"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
-// The finalizer and annotation that external-attacher writes, and so Cleat too.
-const (
-	AttacherFinalizer = "external-attacher/ebs-csi-aws-com"
-	NodeIDAnnotation  = kube.NodeIDAnnotation
-)
+// NodeIDAnnotation is the annotation that external-attacher writes, and so Cleat too.
+const NodeIDAnnotation = kube.NodeIDAnnotation
 
 // Volume summarises a PersistentVolume. Of another driver's it has only the Meta.
 type Volume struct {
 	Meta
 	ID    volume.ID
 	Claim volume.Claim
-	// HasFinalizer is set while it has the AttacherFinalizer.
+	// HasFinalizer is set while it has the attacher's finalizer.
 	HasFinalizer bool
 	// Unmigrated is set for an in-tree volume that Kubernetes has not marked as handed to this driver.
 	Unmigrated bool
 }
 
 // VolumeOf summarises a PersistentVolume.
-func VolumeOf(pv *corev1.PersistentVolume) Volume {
+func (inv *Inventory) VolumeOf(pv *corev1.PersistentVolume) Volume {
 	v := Volume{Meta: metaOf(pv)}
 	var ours bool
-	if v.ID, ours = kube.VolumeID(keys.Driver{}, &pv.Spec); !ours {
+	if v.ID, ours = kube.VolumeID(inv.Driver(), &pv.Spec); !ours {
 		return v
 	}
 	if ref := pv.Spec.ClaimRef; ref != nil {
 		v.Claim = volume.Claim{Namespace: ref.Namespace, Name: ref.Name}
 	}
-	v.HasFinalizer = slices.Contains(pv.Finalizers, AttacherFinalizer)
+	v.HasFinalizer = slices.Contains(pv.Finalizers, inv.Driver().AttacherFinalizer())
 	v.Unmigrated = pv.Spec.CSI == nil && pv.Annotations["pv.kubernetes.io/migrated-to"] != volume.DriverName
 	return v
 }
@@ -80,7 +76,7 @@ type Attachment struct {
 	Meta
 	Ours     bool
 	Attached bool
-	// HasFinalizer is set while it has the AttacherFinalizer.
+	// HasFinalizer is set while it has the attacher's finalizer.
 	HasFinalizer bool
 	Node         string
 	// Instance is the one that an attach was last tried on.
@@ -91,13 +87,13 @@ type Attachment struct {
 }
 
 // AttachmentOf summarises a VolumeAttachment.
-func AttachmentOf(va *storagev1.VolumeAttachment) Attachment {
-	a := Attachment{Meta: metaOf(va), Ours: va.Spec.Attacher == volume.DriverName}
+func (inv *Inventory) AttachmentOf(va *storagev1.VolumeAttachment) Attachment {
+	a := Attachment{Meta: metaOf(va), Ours: va.Spec.Attacher == inv.Driver().String()}
 	if !a.Ours {
 		return a
 	}
-	a.Attached, a.HasFinalizer = va.Status.Attached, slices.Contains(va.Finalizers, AttacherFinalizer)
-	target := kube.TargetOf(keys.Driver{}, va)
+	a.Attached, a.HasFinalizer = va.Status.Attached, slices.Contains(va.Finalizers, inv.Driver().AttacherFinalizer())
+	target := kube.TargetOf(inv.Driver(), va)
 	a.Node, a.Instance, a.VolumeName, a.Inline = va.Spec.NodeName, target.Instance, target.VolumeName, target.Inline
 	return a
 }
@@ -110,9 +106,9 @@ type CSINode struct {
 }
 
 // CSINodeOf summarises a CSINode.
-func CSINodeOf(node *storagev1.CSINode) CSINode {
+func (inv *Inventory) CSINodeOf(node *storagev1.CSINode) CSINode {
 	n := CSINode{Meta: metaOf(node)}
-	if driver := kube.NodeDriver(keys.Driver{}, node); driver != nil {
+	if driver := kube.NodeDriver(inv.Driver(), node); driver != nil {
 		n.Instance = volume.InstanceID(driver.NodeID)
 	}
 	return n

@@ -17,15 +17,24 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/cleat/cleat/internal/handover"
+	"github.com/cleat/cleat/internal/keys"
 )
 
-// The Leases that Cleat itself takes.
+// The Leases that Cleat itself takes, by their names under the default driver name. LeaseOf gives those of any install.
 const (
 	// AttacherLease is external-attacher's, so that it and the built-in attacher never act at once.
 	AttacherLease = "external-attacher-leader-ebs-csi-aws-com"
 	// ControllerLease is for all other loops, which also run when external-attacher holds the first.
 	ControllerLease = "cleat-controller"
 )
+
+// LeaseOf returns an install's own name for AttacherLease or ControllerLease.
+func LeaseOf(driver keys.Driver, lease string) string {
+	if lease == AttacherLease {
+		return driver.AttacherLease()
+	}
+	return driver.ControllerLease()
+}
 
 const (
 	leaseDuration = 15 * time.Second

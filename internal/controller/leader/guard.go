@@ -19,14 +19,9 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/cleat/cleat/internal/controller/inventory"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/pkg/volume"
 )
-
-// driverLeases are the Leases that a controller for this driver name holds, itself or through its sidecars.
-var driverLeases = []string{
-	"ebs-csi-aws-com", "external-resizer-ebs-csi-aws-com", "external-snapshotter-leader-ebs-csi-aws-com",
-	AttacherLease, ControllerLease,
-}
 
 // Guard watches for a second controller. Leases elect a leader within one namespace only,
 // so controllers in two namespaces would both act on every volume.
@@ -35,6 +30,7 @@ var driverLeases = []string{
 // that has the cluster-wide rights of a storage controller.
 type Guard struct {
 	api       kubernetes.Interface
+	driver    keys.Driver
 	namespace string
 	writers   *inventory.VolumeWriters
 	log       *slog.Logger
@@ -52,9 +48,9 @@ type foreignLease struct {
 }
 
 // NewGuard makes the guard of a controller in the namespace. It refuses until Run has read the Leases.
-func NewGuard(api kubernetes.Interface, namespace string, log *slog.Logger, metrics prometheus.Registerer) *Guard {
+func NewGuard(api kubernetes.Interface, driver keys.Driver, namespace string, log *slog.Logger, metrics prometheus.Registerer) *Guard {
 	g := &Guard{
-		api: api, namespace: namespace, writers: inventory.NewVolumeWriters(api), log: log,
+		api: api, driver: driver, namespace: namespace, writers: inventory.NewVolumeWriters(api), log: log,
 		foreign: map[string]foreignLease{}, changed: make(chan struct{}),
 	}
 	metrics.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{
@@ -96,7 +92,7 @@ func (g *Guard) Run(ctx context.Context) error {
 		g.log.Warn("until this is fixed, anyone who can write a Lease can pass for a second controller", "error", err)
 	}
 	var filled []cache.DoneChecker
-	for _, name := range driverLeases {
+	for _, name := range g.driver.Leases() {
 		// Watching by name leaves out the Leases of all the nodes.
 		informer := coordinationinformers.NewFilteredLeaseInformer(g.api, "", 0, nil, func(o *metav1.ListOptions) {
 			o.FieldSelector = fields.OneTermEqualSelector("metadata.name", name).String()
@@ -146,7 +142,7 @@ func (g *Guard) deleted(object any) {
 func (g *Guard) renewed(lease *coordinationv1.Lease, ago time.Duration) {
 	holder := ptr.Deref(lease.Spec.HolderIdentity, "")
 	switch {
-	case lease.Namespace == g.namespace || !slices.Contains(driverLeases, lease.Name):
+	case lease.Namespace == g.namespace || !slices.Contains(g.driver.Leases(), lease.Name):
 	case holder == "":
 		g.deleted(lease)
 	default:
@@ -183,7 +179,7 @@ func (g *Guard) state() guardState {
 	v := guardState{changed: g.changed}
 	if !g.synced {
 		v.refusal = volume.Unavailable.Errorf("Cleat has not yet been able to check that it is the only controller for %s; "+
-			"if this lasts, let its service account list and watch Leases in all namespaces", volume.DriverName)
+			"if this lasts, let its service account list and watch Leases in all namespaces", g.driver)
 		return v
 	}
 	for _, key := range slices.Sorted(maps.Keys(g.foreign)) {
@@ -200,7 +196,7 @@ func (g *Guard) state() guardState {
 		}
 		v.until = r.until
 		v.refusal = volume.Unavailable.Because(volume.AnotherController, "another controller for %s runs in namespace %s, where %q holds the Lease %s. "+
-			"Cleat, in namespace %s, does nothing until that one has been removed or scaled to zero%s", volume.DriverName, r.namespace, r.holder, r.lease, g.namespace, caveat)
+			"Cleat, in namespace %s, does nothing until that one has been removed or scaled to zero%s", g.driver, r.namespace, r.holder, r.lease, g.namespace, caveat)
 		break
 	}
 	return v

@@ -13,6 +13,7 @@ import (
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/testutil/kubetest"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -61,7 +62,7 @@ func account(namespace string) rbacv1.Subject {
 func guarded(t *testing.T, api *kubetest.API) (*Guard, *guardedWork) {
 	api.Put(clusterRole("provisioner", coreRule("persistentvolumes", "get", "create", "patch", "delete")))
 	api.Put(binding("provisioner", "provisioner", account("ebs")))
-	g, w := NewGuard(api.Clientset, "kube-system", kubetest.Log(t), prometheus.NewRegistry()), &guardedWork{}
+	g, w := NewGuard(api.Clientset, api.Client.Driver, "kube-system", kubetest.Log(t), prometheus.NewRegistry()), &guardedWork{}
 	kubetest.Start(t, func(ctx context.Context) { g.While(ctx, w.run) })
 	w.want(t, "before the first check", 0)
 	if volume.KindOf(g.Check()) != volume.Unavailable {
@@ -72,7 +73,7 @@ func guarded(t *testing.T, api *kubetest.API) (*Guard, *guardedWork) {
 }
 
 func TestTheGuardRefusesWhileAnotherControllerRenews(t *testing.T) {
-	for _, name := range driverLeases {
+	for _, name := range (keys.Driver{}).Leases() {
 		synctest.Test(t, func(t *testing.T) {
 			api := kubetest.New(t)
 			g, w := guarded(t, api)
@@ -134,7 +135,7 @@ func TestTheGuardAllowsAtOnceWhenTheOtherLeaves(t *testing.T) {
 }
 
 func TestADisabledGuardAllowsAtOnce(t *testing.T) {
-	g := NewGuard(kubetest.New(t), "kube-system", kubetest.Log(t), prometheus.NewRegistry())
+	g := NewGuard(kubetest.New(t), keys.Driver{}, "kube-system", kubetest.Log(t), prometheus.NewRegistry())
 	g.Disable()
 	if err := g.Check(); err != nil {
 		t.Error(err)
@@ -166,7 +167,7 @@ func TestALeaseCountsOnlyWhereAControllerCouldRun(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				api := kubetest.New(t, clusterRole("role", c.rule), binding("binding", "role", c.subject))
-				for _, name := range driverLeases {
+				for _, name := range (keys.Driver{}).Leases() {
 					api.Put(heldLease("tenant", name, "ebs-csi-controller-0", time.Now()))
 				}
 				_, w := guarded(t, api)
@@ -210,4 +211,20 @@ func TestEveryLeaseCountsWhileRightsCannotBeRead(t *testing.T) {
 		kubetest.Pass(2 * time.Minute)
 		w.want(t, "once they can be read", 1)
 	})
+}
+
+func TestATrialAndTheDriverBesideItDoNotStopEachOther(t *testing.T) {
+	for own, other := range map[keys.Driver]keys.Driver{{}: kubetest.Trial(), kubetest.Trial(): {}} {
+		synctest.Test(t, func(t *testing.T) {
+			api := kubetest.New(t)
+			api.Client.Driver = own
+			_, w := guarded(t, api)
+			for _, name := range other.Leases() {
+				api.Put(heldLease("ebs", name, "other", time.Now()))
+			}
+			w.want(t, "beside "+other.String(), 1)
+			api.Put(heldLease("ebs", LeaseOf(own, ControllerLease), "other", time.Now()))
+			w.want(t, "beside another "+own.String(), 0)
+		})
+	}
 }

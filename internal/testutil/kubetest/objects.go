@@ -6,6 +6,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 
 	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
@@ -14,6 +15,16 @@ import (
 
 // Namespace holds the claims and pods that this package makes.
 const Namespace = "apps"
+
+// AttacherFinalizer is external-attacher's finalizer under the default driver name.
+const AttacherFinalizer = "external-attacher/ebs-csi-aws-com"
+
+// Trial returns the driver name that the shipped manifests give a trial.
+func Trial() keys.Driver {
+	trial, err := keys.ParseDriver(keys.TrialDriverName)
+	utilruntime.Must(err)
+	return trial
+}
 
 // Size is a list of resources with this much storage.
 func Size(quantity string) corev1.ResourceList {
