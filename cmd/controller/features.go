@@ -3,6 +3,7 @@ package main
 import (
 	"github.com/cleat/cleat/internal/controller/attacher"
 	"github.com/cleat/cleat/internal/controller/autogrow"
+	"github.com/cleat/cleat/internal/controller/deletionhold"
 	"github.com/cleat/cleat/internal/controller/failover"
 	"github.com/cleat/cleat/internal/controller/feature"
 	"github.com/cleat/cleat/internal/controller/labeltags"
@@ -20,5 +21,6 @@ func newFeatures() []feature.Feature[*cloud.Cloud] {
 		&failover.Feature[*cloud.Cloud]{},
 		&autogrow.Feature[*cloud.Cloud]{},
 		&labeltags.Feature[*cloud.Cloud]{},
+		&deletionhold.Feature[*cloud.Cloud]{},
 	}
 }

@@ -44,6 +44,11 @@ func findCluster(ctx context.Context, o options, p *server.Process) (*cluster, e
 	}
 	config, err := kube.Config(o.Kubeconfig, component)
 	if errors.Is(err, kube.ErrAbsent) {
+		for _, f := range o.features {
+			if essential, ok := f.(feature.Essential); ok && essential.WithoutKubernetes() != nil {
+				return nil, fmt.Errorf("%w, and %w", essential.WithoutKubernetes(), err)
+			}
+		}
 		p.Log.Info("running without Kubernetes")
 		return nil, nil
 	} else if err != nil {

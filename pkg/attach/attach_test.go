@@ -175,7 +175,7 @@ func TestAStaleCacheDetachesNothing(t *testing.T) {
 		r.delete(r.va)
 		// Another leader finishes the detach, and the pod comes back to the same node.
 		r.Lag("volumeattachments")
-		kubetest.Edit(r.API, r.va, removeFinalizer)
+		kubetest.Edit(r.API, r.va, func(va *storagev1.VolumeAttachment) { va.Finalizers = nil })
 		r.va.UID, r.va.Status.Attached, r.va.Finalizers = "second", true, []string{kubetest.AttacherFinalizer}
 		r.put(r.va)
 		r.start()

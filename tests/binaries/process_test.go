@@ -50,6 +50,8 @@ func TestTheControllerRefusesImpossibleFlags(t *testing.T) {
 		"--max-reads-per-second=NaN":                "use 0.5 to 1000",
 		"--max-reads-per-second=Inf":                "use 0.5 to 1000",
 		"--max-read-staleness=0s":                   "more than zero",
+		"--deletion-hold=week":                      "72h or 7d",
+		"--deletion-hold=7d":                        "no Kubernetes API",
 		"--drift-interval=1ms":                      "less than 1s",
 		"--auto-grow-interval=1h":                   "use 1s to 5m",
 		"--failover-force-detach-after=1s":          "use 10s or more",

@@ -46,6 +46,7 @@ func newAPI(b *testing.B, volumeIDs, instanceIDs []string, streamsLists bool) *a
 	a.kinds = map[string]kind{
 		"leases":              {apiVersion: "coordination.k8s.io/v1", name: "Lease"},
 		"clusterroles":        {apiVersion: "rbac.authorization.k8s.io/v1", name: "ClusterRole"},
+		"storageclasses":      {apiVersion: "storage.k8s.io/v1", name: "StorageClass"},
 		"clusterrolebindings": {apiVersion: "rbac.authorization.k8s.io/v1", name: "ClusterRoleBinding"},
 	}
 	for resource, count := range map[string]int{

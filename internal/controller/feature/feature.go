@@ -31,6 +31,12 @@ type Feature[C any] interface {
 	Setup(Env, C) *Spec
 }
 
+// Essential is a Feature with a flag that it would be harmful to ignore.
+type Essential interface {
+	// WithoutKubernetes returns why the controller must not start without the Kubernetes API, or nil.
+	WithoutKubernetes() error
+}
+
 // Env is what all features share.
 type Env struct {
 	// Driver is the install, and the same as the Inventory's.

@@ -2,12 +2,14 @@ package inventory
 
 import (
 	"slices"
+	"unique"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/utils/ptr"
 
 	"github.com/cleat/cleat/internal/kube"
+	"github.com/cleat/cleat/internal/kube/hold"
 	"github.com/cleat/cleat/internal/kube/resizestatus"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -24,6 +26,12 @@ type Volume struct {
 	HasFinalizer bool
 	// Unmigrated is set for an in-tree volume that Kubernetes has not marked as handed to this driver.
 	Unmigrated bool
+	// ShowsHold is set while it has hold.UntilAnnotation.
+	ShowsHold bool
+	// ClassHold is its hold.CopyAnnotation.
+	Class, ClassHold string
+	// Reclaimable is set while Kubernetes wants the volume deleted. It has only what package hold reads.
+	Reclaimable *corev1.PersistentVolume
 }
 
 // VolumeOf summarises a PersistentVolume.
@@ -38,8 +46,17 @@ func (inv *Inventory) VolumeOf(pv *corev1.PersistentVolume) Volume {
 	}
 	v.HasFinalizer = slices.Contains(pv.Finalizers, inv.Driver().AttacherFinalizer())
 	v.Unmigrated = pv.Spec.CSI == nil && pv.Annotations["pv.kubernetes.io/migrated-to"] != volume.DriverName
+	v.Class, v.ClassHold = intern(hold.ClassName(pv)), intern(pv.Annotations[hold.CopyAnnotation])
+	_, v.ShowsHold = pv.Annotations[hold.UntilAnnotation]
+	if hold.Reclaimable(pv) {
+		v.Reclaimable = hold.Trim(pv)
+	}
 	return v
 }
+
+// intern lets the summaries share a string that many objects have. The table is weak, so a
+// garbage collection empties it, and there is then one copy for each collection.
+func intern(s string) string { return unique.Make(s).Value() }
 
 // Claim summarises a PersistentVolumeClaim of any driver.
 type Claim struct {

@@ -21,8 +21,10 @@ const (
 	Annotation = keys.DriverName + "/deletion-hold"
 	// CopyAnnotation is the controller's copy, on a PersistentVolume, of its class's hold: CLASS-UID/VALUE. It outlasts the class.
 	CopyAnnotation = keys.DriverName + "/class-deletion-hold"
-	// UntilAnnotation shows, on a held PersistentVolume, when the hold ends. The controller writes it, and no decision rests on it.
+	// UntilAnnotation shows, on a held PersistentVolume, when the hold ends, or UnknownEnd. The controller writes it, and no decision rests on it.
 	UntilAnnotation = keys.DriverName + "/held-until"
+	// UnknownEnd is the value of UntilAnnotation while the hold is unreadable.
+	UnknownEnd = "unknown"
 	// Reason is that of the Event about a held volume, and starts DeleteVolume's error.
 	Reason = "DeletionHeld"
 )
@@ -53,6 +55,23 @@ func ClassName(pv *corev1.PersistentVolume) string {
 		return name
 	}
 	return pv.Spec.StorageClassName
+}
+
+// Trim returns only what this package reads of a Reclaimable PersistentVolume, for a cache to keep.
+func Trim(pv *corev1.PersistentVolume) *corev1.PersistentVolume {
+	annotations := map[string]string{}
+	for key, value := range pv.Annotations {
+		if IsAnnotation(key) || key == CopyAnnotation || key == UntilAnnotation {
+			annotations[key] = value
+		}
+	}
+	return &corev1.PersistentVolume{
+		ObjectMeta: metav1.ObjectMeta{Name: pv.Name, Annotations: annotations},
+		Spec: corev1.PersistentVolumeSpec{
+			StorageClassName: ClassName(pv), ClaimRef: pv.Spec.ClaimRef, PersistentVolumeReclaimPolicy: pv.Spec.PersistentVolumeReclaimPolicy,
+		},
+		Status: pv.Status,
+	}
 }
 
 // Of returns a volume's hold: that of its own annotation, else its class's, else the flag's. class is nil if it does not exist.
