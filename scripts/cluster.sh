@@ -35,7 +35,7 @@ if [[ $(cat "$CLEAT_CACHE/sidecars/.built" 2>/dev/null) != "$sidecars" ]]; then
   go -C tools/sidecars build -ldflags='-s -w' -o "$CLEAT_CACHE/sidecars/" tool
   echo "$sidecars" >"$CLEAT_CACHE/sidecars/.built"
 fi
-go list -deps ./cmd/... >/dev/null # the image and the kubectl plugin are built with no module proxy
+go list -deps ./cmd/... >/dev/null # the image is built with no module proxy
 
 CLEAT_IMAGE=$PWD/out/cluster/cleat.tar
 CLEAT_IMAGE_STORE=$("${as_root[@]}" env "PATH=$PATH" unshare --mount scripts/cluster-images.sh "$CLEAT_IMAGE")
@@ -43,6 +43,9 @@ snapshot_api=github.com/kubernetes-csi/external-snapshotter/client/v8
 go -C tools/sidecars mod download $snapshot_api
 CLEAT_SNAPSHOT_CRDS=$(go -C tools/sidecars list -m -f '{{.Dir}}' $snapshot_api)/config/crd
 exec 9>&-
+
+go build -tags grpcnotrace -ldflags='-s -w' -o out/cluster/bin/ ./cmd/kubectl-cleat
+PATH=$PWD/out/cluster/bin:$PATH
 
 export CLEAT_IMAGE CLEAT_IMAGE_STORE CLEAT_SNAPSHOT_CRDS CLEAT_CHECKOUT=$PWD
 exec "${as_root[@]}" env "PATH=$PATH" "$@"

@@ -34,7 +34,7 @@ var skips = []skip{
 	{`does not support ROX`, 4,
 		"Cleat has no ReadOnlyMany"},
 	{`does not support group snapshots`, 2,
-		"Cleat has no group snapshots"},
+		"the suite cannot be given a group snapshot class for an external driver; TestPostgres takes groups"},
 	{`doesn't publish storage capacity`, 1,
 		"EBS reports no free capacity"},
 	{`doesn't specify performance test options`, 2,

@@ -42,9 +42,7 @@ driver: ebs.csi.aws.com
 deletionPolicy: Retain
 parameters: {tagSpecification_1: test=$NAMESPACE}
 `)
-	p := pluginTest{c, t, t.TempDir()}
-	_, err := c.Command("", "go", "build", "-o", p.bin+"/", "./cmd/kubectl-cleat")
-	c.Must(err)
+	p := pluginTest{Cluster: c, t: t}
 
 	config := rest.CopyConfig(c.Config)
 	var claims atomic.Int32

@@ -14,10 +14,11 @@ import (
 	"github.com/cleat/cleat/internal/ec2sim"
 )
 
-// Where the instances are.
+// Where the instances are. Only Node3 is in Zone2.
 const (
 	Region = "us-east-1"
 	Zone   = "us-east-1a"
+	Zone2  = "us-east-1b"
 )
 
 // MaxReadLag is how far EC2's reads lag at most, unless Options.EC2 changes that.
@@ -63,7 +64,7 @@ func (s *testbed) startCloud() error {
 // launch gives the machine a new instance.
 func (s *testbed) launch(m *machine) {
 	model := s.options.Instance
-	model.Zone, model.DevDir = Zone, m.path("dev")
+	model.Zone, model.DevDir = m.Zone, m.path("dev")
 	instance := s.EC2.AddInstance(model)
 	m.InstanceID, m.instanceType = instance.ID, instance.Type
 	m.imds.Store(new(s.EC2.IMDS(instance.ID)))

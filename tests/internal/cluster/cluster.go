@@ -1,4 +1,4 @@
-// Package cluster runs real two-node Kubernetes clusters, with Cleat installed against the simulator, for tests/e2e.
+// Package cluster runs real Kubernetes clusters of two or three nodes, with Cleat installed against the simulator, for tests/e2e.
 //
 // A test takes a namespace of the [Shared] cluster, or a [Fresh] cluster if it disturbs or counts anything
 // cluster-wide. Both make the test parallel. Methods fail the test, unless they return an error.
@@ -34,8 +34,12 @@ type Options struct {
 	Install Install
 	// NoInstall leaves installing to the test: see Cluster.Install.
 	NoInstall bool
-	// Snapshots adds the snapshot CRDs and snapshot-controller. The shared cluster has them.
+	// SecondZone adds Node3 in Zone2.
+	SecondZone bool
+	// Snapshots adds the CRDs of snapshots and group snapshots, and snapshot-controller. The shared cluster has them.
 	Snapshots bool
+	// NoGroupSnapshots leaves the CRDs of group snapshots out, as most clusters do.
+	NoGroupSnapshots bool
 	// Kubelet is YAML that overrides fields of the kubelets' configuration, such as "syncFrequency: 1h".
 	Kubelet               string
 	APIServerArgs         []string
@@ -43,9 +47,9 @@ type Options struct {
 	// EC2 edits the simulator's settings before the driver starts. By default its latencies are a quarter of the
 	// typical ones, each read lags by up to MaxReadLag, and a modification optimizes for 3 to 6 s.
 	EC2 func(*ec2sim.Settings)
-	// Instance is the model of both nodes' instances, for their Type, Metadata and so on.
+	// Instance is the model of the nodes' instances, for their Type, Metadata and so on.
 	Instance ec2sim.Instance
-	// Images are further image archives for both nodes.
+	// Images are further image archives for all nodes. Paths start at the checkout.
 	Images []string
 }
 
@@ -225,6 +229,19 @@ func (c *Cluster) TryKubectl(stdin string, args ...string) (string, error) {
 func (c *Cluster) Kubectl(args ...string) string {
 	c.t.Helper()
 	out, err := c.TryKubectl("", args...)
+	c.Must(err)
+	return out
+}
+
+// TryCleat is Cleat for a command that reads input or may fail. The error of a failure wraps an *exec.ExitError.
+func (c *Cluster) TryCleat(stdin string, args ...string) (string, error) {
+	return c.TryKubectl(stdin, append([]string{"cleat"}, args...)...)
+}
+
+// Cleat runs this checkout's `kubectl cleat`, as an administrator and with the simulator as EC2, and returns its output.
+func (c *Cluster) Cleat(args ...string) string {
+	c.t.Helper()
+	out, err := c.TryCleat("", args...)
 	c.Must(err)
 	return out
 }

@@ -63,7 +63,7 @@ func (s *testbed) configureControlPlane() error {
 		tokens += fmt.Sprintf("system:%[1]s,system:%[1]s,%[1]s\n", program)
 		files[program+".kubeconfig"] = kubeconfig("system:"+program, "", s.path("tls.crt"))
 	}
-	for _, node := range nodeNames {
+	for _, node := range s.options.nodeNames() {
 		tokens += fmt.Sprintf("%[1]s,system:node:%[1]s,%[1]s,system:nodes\n", node)
 	}
 	files["tokens.csv"] = tokens

@@ -35,7 +35,7 @@ var faultCommands = []faultCommand{
 func (s *testbed) machineNamed(name string) (*machine, error) {
 	i := slices.IndexFunc(s.machines, func(m *machine) bool { return m.Name == name })
 	if i < 0 {
-		return nil, fmt.Errorf("there is no node %q: use %s", name, strings.Join(nodeNames, " or "))
+		return nil, fmt.Errorf("there is no node %q: use %s", name, strings.Join(s.options.nodeNames(), " or "))
 	}
 	return s.machines[i], nil
 }

@@ -8,8 +8,12 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 
+	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/cleat/cleat/internal/keys"
 )
 
 // Image is the name under which the nodes have the image that the Dockerfile built.
@@ -97,15 +101,21 @@ func (c *Cluster) Example(name string) string {
 	return regexp.MustCompile(regexp.QuoteMeta(publishedImage)+`:\S+`).ReplaceAllString(string(content), Image)
 }
 
-// WaitDriver waits until both workloads are rolled out and ready, and the driver is registered on both nodes.
+// WaitDriver waits until both workloads are rolled out and ready, and the driver is registered on every node.
 func (c *Cluster) WaitDriver() {
 	c.t.Helper()
-	c.Must(c.waitForDriver(c.t.Context()))
+	c.WaitDriverNamed(keys.Driver{})
 }
 
-func (s *testbed) waitForDriver(ctx context.Context) error {
-	return poll(ctx, "the driver is ready", func() error {
-		controller, err := s.Client.AppsV1().Deployments(DriverNamespace).Get(ctx, Controller, metav1.GetOptions{})
+// WaitDriverNamed is WaitDriver for a trial.
+func (c *Cluster) WaitDriverNamed(driver keys.Driver) {
+	c.t.Helper()
+	c.Must(c.waitForDriver(c.t.Context(), driver))
+}
+
+func (s *testbed) waitForDriver(ctx context.Context, driver keys.Driver) error {
+	return poll(ctx, "the driver "+driver.String()+" is ready", func() error {
+		controller, err := s.Client.AppsV1().Deployments(DriverNamespace).Get(ctx, driver.AppController(), metav1.GetOptions{})
 		if err != nil {
 			return err
 		}
@@ -113,15 +123,15 @@ func (s *testbed) waitForDriver(ctx context.Context) error {
 		if got.ObservedGeneration < controller.Generation || got.Replicas != want || got.UpdatedReplicas != want || got.ReadyReplicas != want {
 			return fmt.Errorf("of %d controllers, %d are up to date and %d ready", got.Replicas, got.UpdatedReplicas, got.ReadyReplicas)
 		}
-		plugin, err := s.Client.AppsV1().DaemonSets(DriverNamespace).Get(ctx, NodePlugin, metav1.GetOptions{})
+		plugin, err := s.Client.AppsV1().DaemonSets(DriverNamespace).Get(ctx, driver.AppNodePlugin(), metav1.GetOptions{})
 		if err != nil {
 			return err
 		}
-		if got, want := plugin.Status, int32(len(nodeNames)); got.ObservedGeneration < plugin.Generation || got.UpdatedNumberScheduled != want || got.NumberReady != want {
+		if got, want := plugin.Status, int32(len(s.machines)); got.ObservedGeneration < plugin.Generation || got.UpdatedNumberScheduled != want || got.NumberReady != want {
 			return fmt.Errorf("of %d node plugins, %d are up to date and %d ready", want, got.UpdatedNumberScheduled, got.NumberReady)
 		}
-		for _, node := range nodeNames {
-			if err := s.registered(ctx, node); err != nil {
+		for _, m := range s.machines {
+			if err := s.registered(ctx, driver, m.Name); err != nil {
 				return err
 			}
 		}
@@ -129,10 +139,10 @@ func (s *testbed) waitForDriver(ctx context.Context) error {
 	})
 }
 
-func (s *testbed) registered(ctx context.Context, node string) error {
+func (s *testbed) registered(ctx context.Context, driver keys.Driver, node string) error {
 	csiNode, err := s.Client.StorageV1().CSINodes().Get(ctx, node, metav1.GetOptions{})
-	if err == nil && len(csiNode.Spec.Drivers) == 0 {
-		return fmt.Errorf("no driver is registered on %s", node)
+	if err == nil && !slices.ContainsFunc(csiNode.Spec.Drivers, func(d storagev1.CSINodeDriver) bool { return d.Name == driver.String() }) {
+		return fmt.Errorf("it is not registered on %s", node)
 	}
 	return err
 }

@@ -32,8 +32,8 @@ func Interactive(options Options) (err error) {
 	}
 	fmt.Println("The cluster is ready. In it, kubectl, kubectl cleat and helm work, and so do these:")
 	const row = "  %-26s %s\n"
-	fmt.Printf(row, "on-node NODE [COMMAND]", "runs a command or a shell on node1 or node2")
-	fmt.Printf(row, "load-image ARCHIVE", "gives both nodes an image")
+	fmt.Printf(row, "on-node NODE [COMMAND]", "runs a command or a shell on node1, node2 or node3")
+	fmt.Printf(row, "load-image ARCHIVE", "gives every node an image")
 	for _, command := range faultCommands {
 		fmt.Printf(row, command.usage(), command.help)
 	}
@@ -70,7 +70,7 @@ func (s *testbed) writeScripts(enter string) error {
 		onNode += fmt.Sprintf("%s) file=%s ;;\n", m.Name, m.pidFile())
 		loadImage += fmt.Sprintf("on-node %s ctr --namespace k8s.io images import - <\"$1\"\n", m.Name)
 	}
-	onNode += `*) echo 'Usage: on-node node1|node2 [COMMAND]' >&2; exit 2 ;;
+	onNode += `*) echo 'Usage: on-node node1|node2|node3 [COMMAND]' >&2; exit 2 ;;
 esac
 [ -e $file ] || { echo "$1 is down: start-node $1 starts it" >&2; exit 1; }
 shift

@@ -21,18 +21,27 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// The names of the two nodes, which are in one zone.
+// The names of the nodes. The first two are in Zone. Node3 is in Zone2, if Options.SecondZone asks for it.
 const (
 	Node1 = "node1"
 	Node2 = "node2"
+	Node3 = "node3"
 )
 
-var nodeNames = []string{Node1, Node2}
+var nodeZones = map[string]string{Node1: Zone, Node2: Zone, Node3: Zone2}
+
+func (o Options) nodeNames() []string {
+	if o.SecondZone {
+		return []string{Node1, Node2, Node3}
+	}
+	return []string{Node1, Node2}
+}
 
 // A machine is a node's namespaces, in which containerd and kubelet run.
 type machine struct {
 	sandbox
 	Name       string
+	Zone       string
 	IP         string
 	InstanceID string
 
@@ -46,7 +55,7 @@ func (s *testbed) addMachine(number int, name string) (*machine, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &machine{sandbox: where, Name: name, IP: fmt.Sprintf("10.77.0.1%d", number)}
+	m := &machine{sandbox: where, Name: name, Zone: nodeZones[name], IP: fmt.Sprintf("10.77.0.1%d", number)}
 	s.machines = append(s.machines, m)
 	pods := fmt.Sprintf("10.78.%d.0/24", number)
 	return m, errors.Join(
@@ -111,8 +120,8 @@ func linkStore(from, to string) error {
 
 // boot starts containerd. Kubelet waits for startKubelet, so that it need not back off while the API server starts.
 func (m *machine) boot() error {
-	cmd := exec.Command("bash", "node.sh", m.Name, "--node-ip="+m.IP, "--provider-id=aws:///"+Zone+"/"+m.InstanceID,
-		fmt.Sprintf("--node-labels=%s=%s,%s=%s,%s=%s", corev1.LabelTopologyRegion, Region, corev1.LabelTopologyZone, Zone, corev1.LabelInstanceTypeStable, m.instanceType))
+	cmd := exec.Command("bash", "node.sh", m.Name, "--node-ip="+m.IP, "--provider-id=aws:///"+m.Zone+"/"+m.InstanceID,
+		fmt.Sprintf("--node-labels=%s=%s,%s=%s,%s=%s", corev1.LabelTopologyRegion, Region, corev1.LabelTopologyZone, m.Zone, corev1.LabelInstanceTypeStable, m.instanceType))
 	if err := m.daemon("boot", cmd, unix.CLONE_NEWPID|unix.CLONE_NEWNS|unix.CLONE_NEWUTS|unix.CLONE_NEWIPC|unix.CLONE_NEWCGROUP); err != nil {
 		return err
 	}
@@ -126,7 +135,9 @@ func (m *machine) startKubelet() error {
 
 func (m *machine) ctr(ctx context.Context, args ...string) error {
 	flags := []string{"--address", m.path("run/containerd/containerd.sock"), "--namespace", "k8s.io"}
-	_, err := m.run(exec.CommandContext(ctx, "ctr", append(flags, args...)...))
+	cmd := exec.CommandContext(ctx, "ctr", append(flags, args...)...)
+	cmd.Dir = checkout
+	_, err := m.run(cmd)
 	return err
 }
 
@@ -167,7 +178,7 @@ type Node struct {
 	c *Cluster
 }
 
-// Node returns Node1 or Node2.
+// Node returns the node of a name.
 func (c *Cluster) Node(name string) Node {
 	c.t.Helper()
 	for _, m := range c.machines {
@@ -179,7 +190,7 @@ func (c *Cluster) Node(name string) Node {
 	return Node{}
 }
 
-// OtherNode returns the name of the node that is not the named one.
+// OtherNode returns Node2 for Node1, and Node1 for any other.
 func OtherNode(name string) string {
 	if name == Node1 {
 		return Node2
@@ -198,6 +209,12 @@ func (n Node) Run(script string) string {
 // TryRun is Run for a script that may fail, or for another goroutine than the test's.
 func (n Node) TryRun(script string) (string, error) {
 	return n.run(n.enter(n.c.t.Context(), script))
+}
+
+// LoadImage gives the node an image archive, whose path starts at the checkout.
+func (n Node) LoadImage(archive string) {
+	n.c.t.Helper()
+	n.c.Must(n.loadImages(n.c.t.Context(), []string{archive}))
 }
 
 // Listen makes a Unix socket at a path on the node. Closing the listener removes it.

@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/keys"
 )
 
 // A testbed is a running cluster with its simulator. Several tests may share one.
@@ -45,7 +46,7 @@ func startTestbed(ctx context.Context, options Options) (*testbed, error) {
 	if err := s.configureControlPlane(); err != nil {
 		return s, err
 	}
-	for i, name := range nodeNames {
+	for i, name := range options.nodeNames() {
 		if _, err := s.addMachine(i+1, name); err != nil {
 			return s, err
 		}
@@ -84,9 +85,9 @@ func (s *testbed) bootstrap(ctx context.Context) error {
 			return err
 		}
 	}
-	// Both nodes come first, or the scheduler would put both controllers on the earlier one.
-	for _, name := range nodeNames {
-		if err := s.waitForNode(ctx, name); err != nil {
+	// The nodes come first, or the scheduler would put both controllers on the earliest one.
+	for _, m := range s.machines {
+		if err := s.waitForNode(ctx, m.Name); err != nil {
 			return err
 		}
 	}
@@ -94,7 +95,7 @@ func (s *testbed) bootstrap(ctx context.Context) error {
 		if err := s.install(ctx, s.options.Install); err != nil {
 			return err
 		}
-		if err := s.waitForDriver(ctx); err != nil {
+		if err := s.waitForDriver(ctx, keys.Driver{}); err != nil {
 			return err
 		}
 	}
@@ -102,11 +103,20 @@ func (s *testbed) bootstrap(ctx context.Context) error {
 }
 
 func (s *testbed) startSnapshotController(ctx context.Context) error {
-	if _, err := s.command(ctx, "", "kubectl", "create", "--validate=false", "--kustomize="+snapshotCRDs); err != nil {
+	create := []string{"create", "--validate=false", "--kustomize=" + snapshotCRDs}
+	flags := []string{"--kubeconfig=kubeconfig", "--v=2"}
+	if s.options.NoGroupSnapshots {
+		create = create[:2]
+		for _, kind := range []string{"volumesnapshotclasses", "volumesnapshotcontents", "volumesnapshots"} {
+			create = append(create, "--filename="+filepath.Join(snapshotCRDs, "snapshot.storage.k8s.io_"+kind+".yaml"))
+		}
+		flags = append(flags, "--feature-gates=CSIVolumeGroupSnapshot=false") // or it waits 30 s for them
+	}
+	if _, err := s.command(ctx, "", "kubectl", create...); err != nil {
 		return err
 	}
 	program := filepath.Join(os.Getenv("CLEAT_CACHE"), "sidecars", "snapshot-controller")
-	return s.daemon("snapshot-controller", exec.Command(program, "--kubeconfig=kubeconfig", "--v=2"), 0)
+	return s.daemon("snapshot-controller", exec.Command(program, flags...), 0)
 }
 
 func (s *testbed) stop() error {

@@ -12,7 +12,7 @@ import (
 
 func main() {
 	cluster.RunIfFaultCommand()
-	options := cluster.Options{Snapshots: true}
+	options := cluster.Options{Snapshots: true, SecondZone: true}
 	pflag.BoolVar(&options.NoInstall, "no-install", false, "leave Cleat out")
 	pflag.StringArrayVar(&options.Images, "image", nil, "a further image archive for the nodes")
 	pflag.StringArrayVar(&options.Install.ControllerArgs, "controller-arg", nil, "a further flag for the controller")
