@@ -42,6 +42,7 @@ const (
 	// metadataTimeout is far longer than the metadata service needs on an instance.
 	metadataTimeout = 500 * time.Millisecond
 	sampleSize      = 20
+	laterPageSize   = 500
 )
 
 var (
@@ -101,22 +102,31 @@ func (o Options) Open(ctx context.Context, cluster *kubeapi.Cluster) (*Account, 
 	return a, nil
 }
 
-// sampleNodes stores the instances of a few nodes, and returns their region. It ignores errors, since not every user may list nodes.
+// sampleNodes stores the instances of a few nodes that Cleat serves, and returns the cluster's region. EC2 hides the
+// instances of Auto Mode and HyperPod. It ignores errors, since not every user may list nodes.
 func (a *Account) sampleNodes(ctx context.Context, cluster *kubeapi.Cluster) (region string) {
 	if cluster == nil {
 		return ""
 	}
-	nodes, err := cluster.CoreV1().Nodes().List(ctx, metav1.ListOptions{Limit: sampleSize})
-	if err != nil {
-		return ""
-	}
-	for i := range nodes.Items {
-		node := &nodes.Items[i]
-		if id := kubeapi.InstanceOf(node); id != "" {
-			a.nodes, region = append(a.nodes, id), cmp.Or(region, node.Labels[corev1.LabelTopologyRegion])
+	for options := (metav1.ListOptions{Limit: sampleSize}); ; options.Limit = laterPageSize {
+		nodes, err := cluster.CoreV1().Nodes().List(ctx, options)
+		if err != nil {
+			return region
+		}
+		for i := range nodes.Items {
+			node := &nodes.Items[i]
+			id := kubeapi.InstanceOf(node)
+			if id != "" {
+				region = cmp.Or(region, node.Labels[corev1.LabelTopologyRegion])
+			}
+			if id != "" && kubeapi.Serves(node) && len(a.nodes) < sampleSize {
+				a.nodes = append(a.nodes, id)
+			}
+		}
+		if options.Continue = nodes.Continue; options.Continue == "" || len(a.nodes) > 0 {
+			return region
 		}
 	}
-	return region
 }
 
 func (o Options) checkCredentials(ctx context.Context, provider aws.CredentialsProvider) error {

@@ -129,7 +129,8 @@ func (a *app) doctorCommand() *cobra.Command {
 		Long: `Checks the driver's pods, its registration on every node, the classes and the snapshot CRDs.
 It shows how far the controller has seen EC2's reads lag. With AWS credentials it tries each
 IAM action by dry run. It also names whatever in this cluster Cleat treats differently
-from aws-ebs-csi-driver. It changes nothing.`,
+from aws-ebs-csi-driver. With a trial installed, it shows whether Cleat would mount each
+of the other driver's volumes. It changes nothing.`,
 		Args: cobra.NoArgs, ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: a.run(func(ctx context.Context) error {
 			cluster, _, err := a.connect()

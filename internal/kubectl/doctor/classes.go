@@ -36,7 +36,7 @@ type parsed struct {
 func (ch *checker) allParameters(ctx context.Context) (all []parameters) {
 	tagging, _ := ch.tagging()
 	for _, class := range ch.classes {
-		if class.Provisioner == volume.DriverName {
+		if class.Provisioner == ch.driver.String() {
 			all = append(all, parameters{object: "StorageClass " + class.Name, values: class.Parameters, read: readClass})
 		}
 	}
@@ -112,27 +112,27 @@ func (ch *checker) checkClasses(ctx context.Context) {
 	all, valid := ch.allParameters(ctx), 0
 	for _, p := range all {
 		if err := ch.validate(ctx, p); err != nil {
-			ch.record(Problem, "Cleat refuses %s: %s", p.object, volume.NoticeOf(err).Message).Next =
+			ch.record("class-parameters", Problem, "Cleat refuses %s: %s", p.object, volume.NoticeOf(err).Message).Next =
 				"Parameters cannot be edited: delete the class and create it again. Existing volumes are not affected."
 		} else {
 			valid++
 		}
 	}
 	if valid > 0 {
-		ch.record(OK, "The parameters of %s are valid.", terminal.Count(valid, "class"))
+		ch.record("class-parameters", OK, "The parameters of %s are valid.", terminal.Count(valid, "class"))
 	}
 	if len(ch.classes) == 0 {
-		ch.record(Warning, "No StorageClass names %s.", volume.DriverName).Next = "Create one, unless all your volumes are pre-provisioned."
+		ch.record("class-exists", Warning, "No StorageClass names %s.", ch.driver).Next = "Create one, unless all your volumes are pre-provisioned."
 	}
 
 	var classless []string
 	for _, claim := range ch.claims {
 		named := func(class *storagev1.StorageClass) bool { return class.Name == kubeapi.ClassName(claim) }
-		if kube.ProvisionerOf(claim) == volume.DriverName && !slices.ContainsFunc(ch.classes, named) {
+		if kube.ProvisionerOf(claim) == ch.driver.String() && !slices.ContainsFunc(ch.classes, named) {
 			classless = append(classless, claim.Namespace+"/"+claim.Name)
 		}
 	}
-	ch.recordObjects(Warning, classless, "These claims cannot grow, because their StorageClass is gone", "Create it again, with allowVolumeExpansion: true.")
+	ch.recordObjects("claim-class", Warning, classless, "These claims cannot grow, because their StorageClass is gone", "Create it again, with allowVolumeExpansion: true.")
 
 	zones := map[string]bool{}
 	for _, node := range ch.nodes {
@@ -144,5 +144,5 @@ func (ch *checker) checkClasses(ctx context.Context) {
 			immediate = append(immediate, class.Name)
 		}
 	}
-	ch.recordObjects(Warning, immediate, "These StorageClasses pick a zone before any pod is scheduled", "Create them again with volumeBindingMode: WaitForFirstConsumer.")
+	ch.recordObjects("binding-mode", Warning, immediate, "These StorageClasses pick a zone before any pod is scheduled", "Create them again with volumeBindingMode: WaitForFirstConsumer.")
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kubectl/account"
 	"github.com/cleat/cleat/internal/kubectl/kubeapi"
 	"github.com/cleat/cleat/internal/kubectl/terminal"
@@ -24,8 +25,14 @@ const (
 	Problem Result = "Problem"
 )
 
+// ID names a check for scripts, so it never changes. One check can have several findings.
+type ID string
+
 // Check is one finding.
 type Check struct {
+	ID ID `json:"id"`
+	// Driver is the CSI driver name of the install that was checked.
+	Driver  string `json:"driver"`
 	Area    string `json:"area"`
 	Result  Result `json:"result"`
 	Message string `json:"message"`
@@ -52,6 +59,7 @@ func (r Report) Count(result Result) (n int) {
 // checker holds the state of one run of the checks.
 type checker struct {
 	*clusterState
+	install
 	api    *kubeapi.Cluster
 	aws    account.Options
 	area   string
@@ -67,30 +75,44 @@ func Run(ctx context.Context, api *kubeapi.Cluster, aws account.Options) (Report
 		return Report{}, err
 	}
 	ch := &checker{clusterState: c, api: api, aws: aws}
-	for _, area := range []struct {
-		name  string
-		check func(context.Context)
-	}{
-		{"Install", ch.checkInstall}, {"Nodes", ch.checkNodes}, {"Classes", ch.checkClasses}, {"Snapshots", ch.checkSnapshots},
-		{"IAM", ch.checkIAM}, {"EC2", ch.checkReadLag}, {"Takeover", ch.checkTakeover},
-	} {
-		ch.area = area.name
-		area.check(ctx)
+	for _, ch.install = range c.installs {
+		for _, area := range ch.areas() {
+			ch.area = area.name
+			area.check(ctx)
+		}
 	}
 	return ch.report, cmp.Or(ctx.Err(), ch.failure)
 }
 
+type area struct {
+	name  string
+	check func(context.Context)
+}
+
+func (ch *checker) areas() []area {
+	classes, takeover := area{"Classes", ch.checkClasses}, area{"Takeover", ch.checkTakeover}
+	all := []area{{"Install", ch.checkInstall}, {"Nodes", ch.checkNodes}, classes, {"Snapshots", ch.checkSnapshots}, {"IAM", ch.checkIAM}, {"EC2", ch.checkReadLag}}
+	switch {
+	case ch.driver.IsTrial():
+		return append(all, area{"Trial", ch.checkWouldMount})
+	case len(ch.installs) > 1 && !ch.runsCleat():
+		// Beside a trial, all that matters of the other driver is what a takeover would change.
+		return []area{classes, takeover}
+	}
+	return append(all, takeover)
+}
+
 // record adds a finding, and returns it so that the caller can set Next.
-func (ch *checker) record(result Result, format string, args ...any) *Check {
-	ch.report.Checks = append(ch.report.Checks, Check{Area: ch.area, Result: result, Message: fmt.Sprintf(format, args...)})
+func (ch *checker) record(id ID, result Result, format string, args ...any) *Check {
+	ch.report.Checks = append(ch.report.Checks, Check{ID: id, Driver: ch.driver.String(), Area: ch.area, Result: result, Message: fmt.Sprintf(format, args...)})
 	return &ch.report.Checks[len(ch.report.Checks)-1]
 }
 
 // recordObjects adds a finding about some objects, if there are any.
-func (ch *checker) recordObjects(result Result, objects []string, message, next string) {
+func (ch *checker) recordObjects(id ID, result Result, objects []string, message, next string) {
 	if len(objects) > 0 {
 		slices.Sort(objects)
-		c := ch.record(result, "%s: %s.", message, terminal.Abbreviate(objects))
+		c := ch.record(id, result, "%s: %s.", message, terminal.Abbreviate(objects))
 		c.Next, c.Objects = next, objects
 	}
 }
@@ -102,12 +124,20 @@ var symbols = map[Result]terminal.Span{
 	Problem: terminal.Red.Text("  ✗ "),
 }
 
+// whose follows a heading, where the cluster has a trial.
+func (r Report) whose(c Check) string {
+	if slices.ContainsFunc(r.Checks, func(c Check) bool { return c.Driver != keys.DriverName }) {
+		return " (" + c.Driver + ")"
+	}
+	return ""
+}
+
 // Print writes the report as text. With wide it names every object.
 func (r Report) Print(s *terminal.Screen, wide bool) {
 	indent := terminal.Plain.Text("").Pad(4)
 	for i, c := range r.Checks {
-		if i == 0 || r.Checks[i-1].Area != c.Area {
-			s.Line(terminal.Bold.Text(c.Area))
+		if i == 0 || r.Checks[i-1].Area != c.Area || r.Checks[i-1].Driver != c.Driver {
+			s.Line(terminal.Bold.Text(c.Area), terminal.Faint.Text(r.whose(c)))
 		}
 		s.Paragraph(symbols[c.Result], terminal.Plain.Text(c.Message))
 		if wide {

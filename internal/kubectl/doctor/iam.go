@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/cleat/cleat/internal/iam"
-	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kubectl/account"
 	"github.com/cleat/cleat/internal/kubectl/kubeapi"
@@ -57,7 +56,7 @@ func (ch *checker) skipIAM(err error) {
 	if ch.aws.Mode == account.On {
 		ch.failure = fmt.Errorf("no IAM action could be tried: %s", account.ErrorMessage(err))
 	}
-	ch.record(Skipped, "No IAM action was tried: %s.", account.ErrorMessage(err))
+	ch.record("iam-actions", Skipped, "No IAM action was tried: %s.", account.ErrorMessage(err))
 }
 
 // recordCaller reports whose credentials are used, and returns the severity of a denied action. That is Problem only if
@@ -67,14 +66,14 @@ func (ch *checker) recordCaller(ctx context.Context, caller, region string) Resu
 	role := ch.controllerRole(ctx)
 	switch {
 	case role == "":
-		ch.record(OK, tried+". The results apply to the controller only if it has the same policy.", region, caller)
+		ch.record("iam-caller", OK, tried+". The results apply to the controller only if it has the same policy.", region, caller)
 		if ch.aws.Mode != account.On {
 			return Warning
 		}
 	case isSessionOf(caller, role):
-		ch.record(OK, tried+", which is the controller's role.", region, caller)
+		ch.record("iam-caller", OK, tried+", which is the controller's role.", region, caller)
 	default:
-		ch.record(Warning, tried+". The controller has another role, %s.", region, caller, role).Next = "To try that one, set AWS_PROFILE to a profile that assumes it."
+		ch.record("iam-caller", Warning, tried+". The controller has another role, %s.", region, caller, role).Next = "To try that one, set AWS_PROFILE to a profile that assumes it."
 		return Warning
 	}
 	return Problem
@@ -109,7 +108,7 @@ func (ch *checker) dryRunTarget(ctx context.Context, a *account.Account) (r clou
 	}
 	var ids []volume.ID
 	for _, pv := range ch.volumes {
-		if id, _ := kube.VolumeID(keys.Driver{}, &pv.Spec); id.Valid() && kube.ProvisionedBy(pv) == volume.DriverName && len(ids) < maxCandidates {
+		if id, _ := kube.VolumeID(ch.driver, &pv.Spec); id.Valid() && kube.ProvisionedBy(pv) == ch.driver.String() && len(ids) < maxCandidates {
 			ids = append(ids, id)
 		}
 	}
@@ -122,12 +121,12 @@ func (ch *checker) dryRunTarget(ctx context.Context, a *account.Account) (r clou
 		}
 	}
 	for _, node := range ch.nodes {
-		if id, zone := kubeapi.InstanceOf(node), kubeapi.NodeZone(node); id != "" && supported(node) && (r.Instance == "" || zone == r.Zone) {
+		if id, zone := kubeapi.InstanceOf(node), kubeapi.NodeZone(node); id != "" && kubeapi.Serves(node) && (r.Instance == "" || zone == r.Zone) {
 			r.Instance, r.Zone = id, cmp.Or(r.Zone, zone)
 		}
 	}
 	for _, content := range ch.snapshots {
-		if content.Driver == volume.DriverName && content.SourceHandle == "" && content.Handle.Valid() {
+		if content.Driver == ch.driver.String() && content.SourceHandle == "" && content.Handle.Valid() {
 			r.Snapshot = content.Handle
 		}
 	}
@@ -135,7 +134,7 @@ func (ch *checker) dryRunTarget(ctx context.Context, a *account.Account) (r clou
 }
 
 func (ch *checker) reportPermissions(permissions []cloud.Permission, severity Result) {
-	const allow = "Allow them in the role's policy, as `kubectl cleat policy` does. If they are there, the policy requires a tag that is missing."
+	allow := "Allow them in the role's policy, as `" + ch.policyCommand() + "` does. If they are there, the policy requires a tag that is missing."
 	var allowed, denied, optional, features []string
 	untried := map[string][]string{}
 	for _, p := range permissions {
@@ -145,7 +144,7 @@ func (ch *checker) reportPermissions(permissions []cloud.Permission, severity Re
 		case p.Err == nil:
 			allowed = append(allowed, p.Action)
 		case volume.ReasonOf(p.Err) != volume.MissingPermission:
-			ch.record(Skipped, "The dry run of %s was inconclusive: %s.", p.Action, account.ErrorMessage(p.Err))
+			ch.record("iam-actions", Skipped, "The dry run of %s was inconclusive: %s.", p.Action, account.ErrorMessage(p.Err))
 		case p.Feature != "" && (p.Feature != string(iam.Snapshots) || !ch.usesSnapshots()):
 			optional, features = append(optional, p.Action), append(features, p.Action+" (for "+p.Feature+")")
 		default:
@@ -153,21 +152,28 @@ func (ch *checker) reportPermissions(permissions []cloud.Permission, severity Re
 		}
 	}
 	if len(allowed) > 0 {
-		ch.record(OK, "%d of %d actions are allowed.", len(allowed), len(permissions)).Objects = allowed
+		ch.record("iam-actions", OK, "%d of %d actions are allowed.", len(allowed), len(permissions)).Objects = allowed
 	}
 	if len(denied) > 0 {
-		c := ch.record(severity, "Not allowed: %s.", strings.Join(denied, ", "))
+		c := ch.record("iam-actions", severity, "Not allowed: %s.", strings.Join(denied, ", "))
 		c.Next, c.Objects = allow, denied
 	}
 	if len(optional) > 0 {
-		c := ch.record(Warning, "Not allowed: %s.", strings.Join(features, ", "))
-		c.Next, c.Objects = "Allow those that you need, as `kubectl cleat policy` does.", optional
+		c := ch.record("iam-optional-actions", Warning, "Not allowed: %s.", strings.Join(features, ", "))
+		c.Next, c.Objects = "Allow those that you need, as `"+ch.policyCommand()+"` does.", optional
 	}
 	for _, lacks := range slices.Sorted(maps.Keys(untried)) {
-		ch.record(Skipped, "Not tried, for lack of a %s: %s.", lacks, strings.Join(untried[lacks], ", ")).Objects = untried[lacks]
+		ch.record("iam-actions", Skipped, "Not tried, for lack of a %s: %s.", lacks, strings.Join(untried[lacks], ", ")).Objects = untried[lacks]
 	}
 }
 
+func (ch *checker) policyCommand() string {
+	if ch.driver.IsTrial() {
+		return "kubectl cleat policy trial"
+	}
+	return "kubectl cleat policy"
+}
+
 func (ch *checker) usesSnapshots() bool {
-	return len(ch.snapshotClasses) > 0 || slices.ContainsFunc(ch.snapshots, func(c kubeapi.SnapshotContent) bool { return c.Driver == volume.DriverName })
+	return len(ch.snapshotClasses) > 0 || slices.ContainsFunc(ch.snapshots, func(c kubeapi.SnapshotContent) bool { return c.Driver == ch.driver.String() })
 }

@@ -11,7 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/utils/ptr"
 
-	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kubectl/kubeapi"
 	"github.com/cleat/cleat/internal/kubectl/terminal"
@@ -30,39 +29,39 @@ const installAdvice = "Install Cleat: see docs/install.md."
 func (ch *checker) checkInstall(ctx context.Context) {
 	running, err := version.ParseGeneric(ch.version)
 	if err == nil && running.LessThan(oldestKubernetes) {
-		ch.record(Problem, "Kubernetes %s is older than %s, which Cleat needs.", ch.version, oldestKubernetes).Next = "Upgrade the cluster."
+		ch.record("kubernetes-version", Problem, "Kubernetes %s is older than %s, which Cleat needs.", ch.version, oldestKubernetes).Next = "Upgrade the cluster."
 	} else {
-		ch.record(OK, "Kubernetes %s is supported.", ch.version)
+		ch.record("kubernetes-version", OK, "Kubernetes %s is supported.", ch.version)
 	}
 	switch {
-	case ch.driver == nil:
-		ch.record(Problem, "There is no CSIDriver %s.", volume.DriverName).Next = installAdvice
-	case !ptr.Deref(ch.driver.Spec.AttachRequired, true):
-		ch.record(Problem, "The CSIDriver has attachRequired: false, so no volume is ever attached.").Next = "Delete the CSIDriver and apply the install again."
-	case err == nil && running.AtLeast(mutableLimits) && ch.driver.Spec.NodeAllocatableUpdatePeriodSeconds == nil:
-		ch.record(Warning, "The CSIDriver has no nodeAllocatableUpdatePeriodSeconds, so kubelet never reads a node's attach limit again.").Next =
+	case ch.csiDriver == nil:
+		ch.record("csi-driver", Problem, "There is no CSIDriver %s.", ch.driver).Next = installAdvice
+	case !ptr.Deref(ch.csiDriver.Spec.AttachRequired, true):
+		ch.record("csi-driver", Problem, "The CSIDriver has attachRequired: false, so no volume is ever attached.").Next = "Delete the CSIDriver and apply the install again."
+	case err == nil && running.AtLeast(mutableLimits) && ch.csiDriver.Spec.NodeAllocatableUpdatePeriodSeconds == nil:
+		ch.record("csi-driver", Warning, "The CSIDriver has no nodeAllocatableUpdatePeriodSeconds, so kubelet never reads a node's attach limit again.").Next =
 			"Apply the install again: an older Kubernetes drops that field."
 	}
 	if len(ch.controllers) == 0 {
-		ch.record(Problem, "No namespace has a pod of %s.", keys.AppController).Next = installAdvice + " If it is installed, scale the Deployment up."
+		ch.record("controller-pods", Problem, "No namespace has a pod of %s.", ch.driver.AppController()).Next = installAdvice + " If it is installed, scale the Deployment up."
 		return
 	}
-	ch.checkPods(ctx, "controller", ch.controllers)
+	ch.checkPods(ctx, "controller-pods", "controller", ch.controllers)
 
 	namespaces := map[string]bool{}
 	for _, pod := range ch.controllers {
 		namespaces[pod.Namespace] = true
 	}
 	if len(namespaces) > 1 {
-		ch.recordObjects(Problem, slices.Collect(maps.Keys(namespaces)), "Controllers run in more than one namespace, and Cleat does nothing while they do", "Remove all but one.")
+		ch.recordObjects("one-controller", Problem, slices.Collect(maps.Keys(namespaces)), "Controllers run in more than one namespace, and Cleat does nothing while they do", "Remove all but one.")
 	}
 	if pod := ch.controllers[0]; pod.IsCleat() && strings.EqualFold(pod.Flag("attacher"), "false") && pod.Container("csi-attacher") == nil {
-		ch.record(Problem, "The controller has --attacher=false and no csi-attacher beside it, so nothing attaches volumes.").Next = "Remove the flag."
+		ch.record("attacher", Problem, "The controller has --attacher=false and no csi-attacher beside it, so nothing attaches volumes.").Next = "Remove the flag."
 	}
 }
 
 // checkPods gives details for only the first few unready pods. The rest usually have the same cause.
-func (ch *checker) checkPods(ctx context.Context, role string, pods []kubeapi.DriverPod) {
+func (ch *checker) checkPods(ctx context.Context, id ID, role string, pods []kubeapi.DriverPod) {
 	const maxDetailed = 3
 	versions := map[string]bool{}
 	var unready []kubeapi.DriverPod
@@ -74,7 +73,7 @@ func (ch *checker) checkPods(ctx context.Context, role string, pods []kubeapi.Dr
 	}
 	running := strings.Join(slices.Sorted(maps.Keys(versions)), " and ")
 	if len(unready) == 0 {
-		ch.record(OK, "%s ready, running %s.", terminal.Count(len(pods), role+" pod"), running)
+		ch.record(id, OK, "%s ready, running %s.", terminal.Count(len(pods), role+" pod"), running)
 		return
 	}
 	result := Problem
@@ -88,10 +87,10 @@ func (ch *checker) checkPods(ctx context.Context, role string, pods []kubeapi.Dr
 			continue
 		}
 		terminal.SetProgress(ctx, "Asking %s why it is not ready", pod.Name)
-		ch.record(result, "The %s pod %s is not ready: %s", role, pod.Name, ch.api.WhyNotReady(ctx, pod)).Next =
+		ch.record(id, result, "The %s pod %s is not ready: %s", role, pod.Name, ch.api.WhyNotReady(ctx, pod)).Next =
 			"kubectl logs -n " + pod.Namespace + " " + pod.Name + " --all-containers"
 	}
-	ch.recordObjects(result, rest, "More "+role+" pods are not ready", "")
+	ch.recordObjects(id, result, rest, "More "+role+" pods are not ready", "")
 }
 
 func driverVersion(pod kubeapi.DriverPod) string {
@@ -106,20 +105,9 @@ func driverVersion(pod kubeapi.DriverPod) string {
 	return name
 }
 
-func isWindows(node *corev1.Node) bool { return node.Labels[corev1.LabelOSStable] == "windows" }
-
-func isHyperPod(node *corev1.Node) bool {
-	return node.Labels["sagemaker.amazonaws.com/compute-type"] == "hyperpod" || strings.Contains(node.Spec.ProviderID, "/hyperpod-")
-}
-
-// supported reports whether the node plugin can run on a node.
-func supported(node *corev1.Node) bool {
-	return !isWindows(node) && !isHyperPod(node) && !slices.Contains([]string{"fargate", "auto", "hybrid"}, node.Labels["eks.amazonaws.com/compute-type"])
-}
-
 func (ch *checker) registered(node *corev1.Node) bool {
 	csiNode := ch.csiNodes[node.Name]
-	return csiNode != nil && kube.NodeDriver(keys.Driver{}, csiNode) != nil
+	return csiNode != nil && kube.NodeDriver(ch.driver, csiNode) != nil
 }
 
 func (ch *checker) checkNodes(ctx context.Context) {
@@ -131,7 +119,7 @@ func (ch *checker) checkNodes(ctx context.Context) {
 	healthy, others := 0, 0
 	for _, node := range ch.nodes {
 		switch {
-		case !supported(node):
+		case !kubeapi.Serves(node):
 			others++
 		case kubeapi.ReadyCondition(node).Status != corev1.ConditionTrue:
 			down = append(down, node.Name)
@@ -139,7 +127,7 @@ func (ch *checker) checkNodes(ctx context.Context) {
 			withoutPod = append(withoutPod, node.Name)
 		case !ch.registered(node):
 			unregistered = append(unregistered, node.Name)
-		case slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == keys.StartupTaint }):
+		case slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == ch.driver.StartupTaint() }):
 			tainted = append(tainted, node.Name)
 		default:
 			healthy++
@@ -149,20 +137,20 @@ func (ch *checker) checkNodes(ctx context.Context) {
 	if pods := slices.DeleteFunc(slices.Clone(ch.nodePlugins), func(pod kubeapi.DriverPod) bool {
 		return slices.Contains(down, pod.Spec.NodeName)
 	}); len(pods) > 0 {
-		ch.checkPods(ctx, "node plugin", pods)
+		ch.checkPods(ctx, "node-plugin-pods", "node plugin", pods)
 	}
 	if healthy > 0 {
-		ch.record(OK, "The driver is registered with kubelet on %d of %s.", healthy+len(tainted), terminal.Count(len(ch.nodes)-others, "node"))
+		ch.record("node-registration", OK, "The driver is registered with kubelet on %d of %s.", healthy+len(tainted), terminal.Count(len(ch.nodes)-others, "node"))
 	}
-	ch.recordObjects(Problem, withoutPod, "No node plugin runs on", "Check the tolerations, nodeSelector and affinity of the DaemonSet "+keys.AppNodePlugin+".")
-	ch.recordObjects(Problem, unregistered, "The node plugin has not registered with kubelet on", "Read its log there, and check that --kubelet-registration-path is under kubelet's root directory.")
-	ch.recordObjects(Warning, tainted, "The start-up taint is still on", "Read the node plugin's log there; it removes the taint unless DISABLE_TAINT_WATCHER is set.")
-	ch.recordObjects(Warning, down, "Not ready, and so not checked", "kubectl cleat explain shows what a pod there waits for.")
+	ch.recordObjects("node-plugin-coverage", Problem, withoutPod, "No node plugin runs on", "Check the tolerations, nodeSelector and affinity of the DaemonSet "+ch.driver.AppNodePlugin()+".")
+	ch.recordObjects("node-registration", Problem, unregistered, "The node plugin has not registered with kubelet on", "Read its log there, and check that --kubelet-registration-path is under kubelet's root directory.")
+	ch.recordObjects("startup-taint", Warning, tainted, "The start-up taint is still on", "Read the node plugin's log there; it removes the taint unless DISABLE_TAINT_WATCHER is set.")
+	ch.recordObjects("nodes-ready", Warning, down, "Not ready, and so not checked", "kubectl cleat explain shows what a pod there waits for.")
 	if others > 0 {
-		ch.record(Skipped, "%s of a kind that Cleat does not run on: Fargate, Auto Mode, hybrid, Windows or HyperPod.", terminal.Count(others, "node"))
+		ch.record("node-kinds", Skipped, "%s of a kind that Cleat does not run on: Fargate, Auto Mode, hybrid, Windows or HyperPod.", terminal.Count(others, "node"))
 	}
 	if len(ch.nodes) == 0 {
-		ch.record(Warning, "The cluster has no node.")
+		ch.record("nodes-ready", Warning, "The cluster has no node.")
 	}
 }
 
@@ -170,16 +158,16 @@ func (ch *checker) checkSnapshots(context.Context) {
 	sidecar := slices.ContainsFunc(ch.controllers, func(pod kubeapi.DriverPod) bool { return pod.Container("csi-snapshotter") != nil })
 	switch {
 	case !ch.snapshotCRDs:
-		ch.record(Warning, "The snapshot CRDs are not installed, so there are no VolumeSnapshots.").Next =
+		ch.record("snapshot-crds", Warning, "The snapshot CRDs are not installed, so there are no VolumeSnapshots.").Next =
 			"If you want them, install the CRDs and snapshot-controller of kubernetes-csi/external-snapshotter, or the EKS add-on snapshot-controller."
 	case !sidecar && len(ch.controllers) > 0:
 		result := Warning
 		if len(ch.snapshotClasses) > 0 {
 			result = Problem
 		}
-		ch.record(result, "The snapshot CRDs are there, but the controller has no csi-snapshotter.").Next = "Apply the install again, now that the CRDs exist."
+		ch.record("snapshot-sidecar", result, "The snapshot CRDs are there, but the controller has no csi-snapshotter.").Next = "Apply the install again, now that the CRDs exist."
 	default:
-		ch.record(OK, "The snapshot CRDs are installed, with %s for this driver.", terminal.Count(len(ch.snapshotClasses), "VolumeSnapshotClass"))
+		ch.record("snapshot-crds", OK, "The snapshot CRDs are installed, with %s for this driver.", terminal.Count(len(ch.snapshotClasses), "VolumeSnapshotClass"))
 	}
 }
 

@@ -31,7 +31,7 @@ func (ch *checker) checkReadLag(ctx context.Context) {
 		return !pod.IsCleat() || pod.Status.Phase != corev1.PodRunning
 	})
 	if len(pods) == 0 {
-		ch.record(Skipped, "The lag of EC2's reads was not checked: no Cleat controller is running to measure it.")
+		ch.record("read-lag", Skipped, "The lag of EC2's reads was not checked: no Cleat controller is running to measure it.")
 		return
 	}
 	terminal.SetProgress(ctx, "Reading the controller's metrics")
@@ -43,7 +43,7 @@ func (ch *checker) checkReadLag(ctx context.Context) {
 	requests.Wait()
 	for i, pod := range pods {
 		if errs[i] != nil {
-			ch.record(Skipped, "The lag of EC2's reads was not checked on pod %s: %s.", pod.Name, errs[i])
+			ch.record("read-lag", Skipped, "The lag of EC2's reads was not checked on pod %s: %s.", pod.Name, errs[i])
 		} else {
 			ch.recordReadLag(pod.Name, lags[i])
 		}
@@ -53,14 +53,14 @@ func (ch *checker) checkReadLag(ctx context.Context) {
 func (ch *checker) recordReadLag(pod string, lag readLag) {
 	switch {
 	case lag.measured > lag.floor:
-		c := ch.record(Warning, "Pod %s has recently seen EC2's reads lag by %s, which is more than --max-read-staleness (%s). "+
+		c := ch.record("read-lag", Warning, "Pod %s has recently seen EC2's reads lag by %s, which is more than --max-read-staleness (%s). "+
 			"It now allows for %s, so operations that depend on a read wait longer.", pod, lag.measured, lag.floor, lag.allowance)
 		c.Next = fmt.Sprintf("If this lasts, raise the controller's --max-read-staleness to at least %s. "+
 			"A restarted controller allows only for that flag until it has measured the lag again.", (lag.measured + time.Second - 1).Truncate(time.Second))
 	case lag.measured == 0:
-		ch.record(OK, "Pod %s has seen no lag in EC2's reads recently, and allows for %s.", pod, lag.allowance)
+		ch.record("read-lag", OK, "Pod %s has seen no lag in EC2's reads recently, and allows for %s.", pod, lag.allowance)
 	default:
-		ch.record(OK, "Pod %s has recently seen EC2's reads lag by %s, and allows for %s.", pod, lag.measured, lag.allowance)
+		ch.record("read-lag", OK, "Pod %s has recently seen EC2's reads lag by %s, and allows for %s.", pod, lag.measured, lag.allowance)
 	}
 }
 

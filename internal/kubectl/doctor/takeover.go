@@ -27,7 +27,7 @@ func (ch *checker) checkTakeover(ctx context.Context) {
 	ch.checkModifier()
 	ch.checkBetaAttributes()
 	if len(ch.report.Checks) == before {
-		ch.record(OK, "Cleat and aws-ebs-csi-driver treat these nodes, volumes and flags alike, and read the valid classes alike.")
+		ch.record("takeover", OK, "Cleat and aws-ebs-csi-driver treat these nodes, volumes and flags alike, and read the valid classes alike.")
 	}
 }
 
@@ -43,17 +43,17 @@ func (ch *checker) checkSpelling(p parameters) {
 		tag, tagValue, isTag := strings.Cut(value, "=")
 		switch {
 		case key != strings.TrimSpace(key) || ((p.caseMatters || isTagSpecification(key)) && !awsDriverAccepts(key)):
-			ch.record(Warning, "%s has the key %q, which Cleat accepts and aws-ebs-csi-driver refuses.", p.object, key).Next =
+			ch.record("class-spelling", Warning, "%s has the key %q, which Cleat accepts and aws-ebs-csi-driver refuses.", p.object, key).Next =
 				"Cleat provisions the claims that wait for this class. To keep a rollback possible, spell the key as the reference does."
 		case value != "true" && strings.EqualFold(strings.TrimSpace(value), "true"):
 			asAWSDriver := maps.Clone(p.values)
 			asAWSDriver[key] = "false"
 			if read, err := p.read(asAWSDriver); err != nil || !reflect.DeepEqual(read, asCleat) {
-				ch.record(Warning, "%s has %s: %q, which Cleat reads as true and aws-ebs-csi-driver as false.", p.object, key, value).Next =
+				ch.record("class-spelling", Warning, "%s has %s: %q, which Cleat reads as true and aws-ebs-csi-driver as false.", p.object, key, value).Next =
 					`Volumes from aws-ebs-csi-driver do not have that setting. Write "true" or "false", whichever you mean.`
 			}
 		case value != strings.TrimSpace(value) || (isTag && (tag != strings.TrimSpace(tag) || tagValue != strings.TrimSpace(tagValue))):
-			ch.record(Warning, "%s has %s: %q, with spaces that Cleat drops and aws-ebs-csi-driver does not.", p.object, key, value).Next = "Remove the spaces."
+			ch.record("class-spelling", Warning, "%s has %s: %q, with spaces that Cleat drops and aws-ebs-csi-driver does not.", p.object, key, value).Next = "Remove the spaces."
 		}
 	}
 }
@@ -72,7 +72,7 @@ func (ch *checker) checkVolumes() {
 		}
 	}
 	for _, why := range slices.Sorted(maps.Keys(refused)) {
-		ch.recordObjects(Problem, refused[why], "Cleat will not mount these PersistentVolumes ("+why+")", "Recreate each for the same EBS volume, with Retain set first, or keep aws-ebs-csi-driver.")
+		ch.recordObjects("volume-attributes", Problem, refused[why], "Cleat will not mount these PersistentVolumes ("+why+")", "Recreate each for the same EBS volume, with Retain set first, or keep aws-ebs-csi-driver.")
 	}
 }
 
@@ -96,14 +96,14 @@ func (ch *checker) checkNodeKinds() {
 	for _, kind := range []struct {
 		name string
 		is   func(*corev1.Node) bool
-	}{{"Windows", isWindows}, {"SageMaker HyperPod", isHyperPod}} {
+	}{{"Windows", kubeapi.IsWindows}, {"SageMaker HyperPod", kubeapi.IsHyperPod}} {
 		var inUse []string
 		for _, node := range ch.nodes {
 			if kind.is(node) && ch.registered(node) {
 				inUse = append(inUse, node.Name)
 			}
 		}
-		ch.recordObjects(Problem, inUse, "Cleat does not support "+kind.name+", and the driver is registered on such nodes",
+		ch.recordObjects("unsupported-nodes", Problem, inUse, "Cleat does not support "+kind.name+", and the driver is registered on such nodes",
 			"Keep aws-ebs-csi-driver while pods there need EBS volumes.")
 	}
 }
@@ -115,14 +115,14 @@ func (ch *checker) checkDriverFlags() {
 			windows = append(windows, pod.Name)
 		}
 	}
-	ch.recordObjects(Problem, windows, "Cleat refuses the flag --windows-host-process, which these pods have", "Leave it out of Cleat's install.")
+	ch.recordObjects("node-flags", Problem, windows, "Cleat refuses the flag --windows-host-process, which these pods have", "Leave it out of Cleat's install.")
 	if _, err := ch.tagging(); err != nil {
-		ch.record(Problem, "Cleat would not start with the controller's --extra-tags: %s", volume.NoticeOf(err).Message).Next = "Fix the tag, or add --warn-on-invalid-tag."
+		ch.record("extra-tags", Problem, "Cleat would not start with the controller's --extra-tags: %s", volume.NoticeOf(err).Message).Next = "Fix the tag, or add --warn-on-invalid-tag."
 	}
 	if slices.ContainsFunc(ch.nodePlugins, func(pod kubeapi.DriverPod) bool {
 		return !pod.IsCleat() && strings.Contains(pod.Flag("metadata-sources"), "metadata-labeler")
 	}) {
-		ch.record(Warning, "The node plugins read labels that aws-ebs-csi-driver's metadata labeler writes. Cleat has no labeler.").Next =
+		ch.record("metadata-labeler", Warning, "The node plugins read labels that aws-ebs-csi-driver's metadata labeler writes. Cleat has no labeler.").Next =
 			"Leave metadata-labeler out of --metadata-sources: Cleat counts a node's devices on the node."
 	}
 }
@@ -131,7 +131,7 @@ func (ch *checker) checkDriverFlags() {
 func (ch *checker) checkModifier() {
 	const instead = "Move those settings to VolumeAttributesClasses. Changes that were already made stay."
 	if slices.ContainsFunc(ch.controllers, func(pod kubeapi.DriverPod) bool { return pod.Container("volumemodifier") != nil }) {
-		ch.record(Problem, "The controller has the sidecar volumemodifier, which Cleat does not support.").Next = instead
+		ch.record("volume-modifier", Problem, "The controller has the sidecar volumemodifier, which Cleat does not support.").Next = instead
 	}
 	var annotated []string
 	for _, claim := range ch.claims {
@@ -141,17 +141,17 @@ func (ch *checker) checkModifier() {
 			annotated = append(annotated, claim.Namespace+"/"+claim.Name)
 		}
 	}
-	ch.recordObjects(Warning, annotated, "Cleat ignores the annotations that set a type, IOPS or throughput on these claims", instead)
+	ch.recordObjects("modifier-annotations", Warning, annotated, "Cleat ignores the annotations that set a type, IOPS or throughput on these claims", instead)
 }
 
 // checkBetaAttributes is for Kubernetes 1.33, where only aws-ebs-csi-driver's own sidecars read the beta API.
 func (ch *checker) checkBetaAttributes() {
 	var naming []string
 	for _, claim := range ch.claims {
-		if ptr.Deref(claim.Spec.VolumeAttributesClassName, "") != "" && kube.ProvisionerOf(claim) == volume.DriverName && !ch.attributesServed {
+		if ptr.Deref(claim.Spec.VolumeAttributesClassName, "") != "" && kube.ProvisionerOf(claim) == ch.driver.String() && !ch.attributesServed {
 			naming = append(naming, claim.Namespace+"/"+claim.Name)
 		}
 	}
-	ch.recordObjects(Problem, naming, "This Kubernetes has VolumeAttributesClasses only in beta, which Cleat ignores, for new volumes too. These claims name one",
+	ch.recordObjects("beta-attributes", Problem, naming, "This Kubernetes has VolumeAttributesClasses only in beta, which Cleat ignores, for new volumes too. These claims name one",
 		"Upgrade to Kubernetes 1.34 first.")
 }

@@ -150,7 +150,7 @@ var causes = map[volume.Reason]advice{
 		command: doctor,
 	},
 	volume.AnotherController: {
-		cause: "A second controller for " + volume.DriverName + " runs in another namespace, and Cleat does nothing while it does.",
+		cause: "A second controller for {driver} runs in another namespace, and Cleat does nothing while it does.",
 		next:  "Remove that one, or scale it to zero.",
 	},
 	invalidRequest: {
@@ -204,7 +204,7 @@ func (vs *volumeState) blockedBy(step Step, e reportedError, node string) Step {
 		"{key}", prefixed("the KMS key ", vs.kmsKey(), "the KMS key"),
 		"{zone}", cmp.Or(vs.zone(), "one zone"),
 		"{volume}", cmp.Or(string(vs.id), "of "+vs.pvName()),
-		"{region}", vs.region, "{node}", node, "{namespace}", vs.namespace, "{pod}", vs.podName(), "{pods}", strings.Join(vs.usersOn(node), " "),
+		"{driver}", vs.driver.String(), "{region}", vs.region, "{node}", node, "{namespace}", vs.namespace, "{pod}", vs.podName(), "{pods}", strings.Join(vs.usersOn(node), " "),
 	)
 	return step.blocked(e.reason, advice{words.Replace(a.cause), words.Replace(a.next), words.Replace(a.command)})
 }

@@ -56,11 +56,12 @@ func (e Explainer) Claim(ctx context.Context, name string) (Report, error) {
 
 func (e Explainer) explain(ctx context.Context, report Report, all []*volumeState) (Report, error) {
 	report.Namespace, report.State, report.Volumes = e.Namespace, Done, []VolumeReport{}
-	rd := &reader{Explainer: e}
+	rd := &reader{Explainer: e, controllers: map[keys.Driver][]kubeapi.DriverPod{}}
+	rd.drivers, rd.err = e.Cluster.Drivers(ctx)
 	for _, vs := range all {
 		rd.readClaim(ctx, vs)
 	}
-	if all = slices.DeleteFunc(all, (*volumeState).hasOtherDriver); len(all) == 0 {
+	if all = slices.DeleteFunc(all, func(vs *volumeState) bool { return !vs.findDriver(rd.drivers) }); len(all) == 0 {
 		return report, rd.err
 	}
 	rd.readRelated(ctx, all)
@@ -88,8 +89,11 @@ func (e Explainer) explain(ctx context.Context, report Report, all []*volumeStat
 // reader reads the objects. What the user may not read stays unknown; any other error fails the command.
 type reader struct {
 	Explainer
-	forbidden []string
-	err       error
+	drivers kubeapi.Drivers
+	// controllers has an entry for each driver whose pods could be listed.
+	controllers map[keys.Driver][]kubeapi.DriverPod
+	forbidden   []string
+	err         error
 }
 
 // checkRead records a read's error, and reports whether the read gave an answer. NotFound is an answer.
@@ -125,9 +129,7 @@ func (rd *reader) readClaim(ctx context.Context, vs *volumeState) {
 		return
 	}
 	vs.class, vs.classMissing = get(ctx, rd, "StorageClasses", rd.Cluster.StorageV1().StorageClasses(), kubeapi.ClassName(vs.claim))
-	if vs.pv, vs.pvMissing = get(ctx, rd, "PersistentVolumes", rd.Cluster.CoreV1().PersistentVolumes(), vs.claim.Spec.VolumeName); vs.pv != nil {
-		vs.id, _ = kube.VolumeID(keys.Driver{}, &vs.pv.Spec)
-	}
+	vs.pv, vs.pvMissing = get(ctx, rd, "PersistentVolumes", rd.Cluster.CoreV1().PersistentVolumes(), vs.claim.Spec.VolumeName)
 }
 
 func (rd *reader) readRelated(ctx context.Context, all []*volumeState) {
@@ -139,20 +141,24 @@ func (rd *reader) readRelated(ctx context.Context, all []*volumeState) {
 			}
 		}
 	})
-	attachmentsKnown, controllerDown := rd.checkRead("VolumeAttachments", err), rd.controllerDown(ctx)
-	nodes := map[string]*node{}
+	attachmentsKnown := rd.checkRead("VolumeAttachments", err)
+	nodesOf := map[keys.Driver]map[string]*node{}
 	for _, vs := range all {
-		vs.namespace, vs.attachmentsKnown, vs.controllerDown, vs.nodes, vs.siblings = rd.Namespace, attachmentsKnown, controllerDown, nodes, all
+		if nodesOf[vs.driver] == nil {
+			nodesOf[vs.driver] = map[string]*node{}
+		}
+		nodes := nodesOf[vs.driver]
+		vs.namespace, vs.attachmentsKnown, vs.controllerDown, vs.nodes, vs.siblings = rd.Namespace, attachmentsKnown, rd.controllerDown(ctx, vs.driver), nodes, all
 		vs.kubectlFlags = shellWords(rd.Flags)
 		for _, name := range vs.nodeNames() {
 			if nodes[name] == nil {
-				nodes[name] = rd.readNode(ctx, name)
+				nodes[name] = rd.readNode(ctx, vs.driver, name)
 			}
 		}
 		for _, va := range vs.attachments {
 			// The annotation still names the right instance after the Node is deleted, or a new instance takes its name.
 			n := nodes[va.Spec.NodeName]
-			n.instance = cmp.Or(kube.TargetOf(keys.Driver{}, va).Instance, n.instance)
+			n.instance = cmp.Or(kube.TargetOf(vs.driver, va).Instance, n.instance)
 		}
 		rd.readFailover(ctx, vs)
 		if vs.claim != nil {
@@ -211,20 +217,20 @@ func (rd *reader) readFailover(ctx context.Context, vs *volumeState) {
 	}
 }
 
-func (rd *reader) readNode(ctx context.Context, name string) *node {
+func (rd *reader) readNode(ctx context.Context, driver keys.Driver, name string) *node {
 	n := &node{name: name}
 	n.object, n.gone = get(ctx, rd, "nodes", rd.Cluster.CoreV1().Nodes(), name)
 	if n.object != nil {
 		n.instance = kubeapi.InstanceOf(n.object)
 	}
 	csiNode, missing := get(ctx, rd, "CSINodes", rd.Cluster.StorageV1().CSINodes(), name)
-	n.unregistered = missing || (csiNode != nil && kube.NodeDriver(keys.Driver{}, csiNode) == nil)
+	n.unregistered = missing || (csiNode != nil && kube.NodeDriver(driver, csiNode) == nil)
 	if n.unregistered && !n.gone {
-		pods, err := rd.Cluster.DriverPods(ctx, keys.AppNodePlugin, name)
+		pods, err := rd.Cluster.DriverPods(ctx, driver.AppNodePlugin(), name)
 		switch {
 		case !rd.checkRead("the driver's pods", err):
 		case len(pods) == 0:
-			n.plugin = &Evidence{Source: "DaemonSet " + keys.AppNodePlugin, Message: "it has no pod on " + name}
+			n.plugin = &Evidence{Source: "DaemonSet " + driver.AppNodePlugin(), Message: "it has no pod on " + name}
 		case !pods[0].Ready():
 			n.plugin = rd.notReady(ctx, pods[0])
 		}
@@ -232,14 +238,25 @@ func (rd *reader) readNode(ctx context.Context, name string) *node {
 	return n
 }
 
+func (rd *reader) controllerPods(ctx context.Context, driver keys.Driver) (pods []kubeapi.DriverPod, known bool) {
+	if pods, known = rd.controllers[driver]; known {
+		return pods, true
+	}
+	pods, err := rd.Cluster.DriverPods(ctx, driver.AppController(), "")
+	if known = rd.checkRead("the driver's pods", err); known {
+		rd.controllers[driver] = pods
+	}
+	return pods, known
+}
+
 // controllerDown says why no controller is ready, or returns nil if one is.
-func (rd *reader) controllerDown(ctx context.Context) *Evidence {
-	pods, err := rd.Cluster.DriverPods(ctx, keys.AppController, "")
+func (rd *reader) controllerDown(ctx context.Context, driver keys.Driver) *Evidence {
+	pods, known := rd.controllerPods(ctx, driver)
 	switch {
-	case !rd.checkRead("the driver's pods", err) || slices.ContainsFunc(pods, kubeapi.DriverPod.PluginReady):
+	case !known || slices.ContainsFunc(pods, kubeapi.DriverPod.PluginReady):
 		return nil
 	case len(pods) == 0:
-		return &Evidence{Source: "Deployment " + keys.AppController, Message: "it has no pod in any namespace"}
+		return &Evidence{Source: "Deployment " + driver.AppController(), Message: "it has no pod in any namespace"}
 	}
 	return rd.notReady(ctx, pods[0])
 }

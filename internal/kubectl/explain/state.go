@@ -19,6 +19,7 @@ type volumeState struct {
 	namespace string
 	claimName string // empty for a volume that is written into its pod
 	id        volume.ID
+	driver    keys.Driver
 	// kubectlFlags and region go into the commands that are suggested.
 	kubectlFlags, region string
 	// now is the time by the API server's clock, which the nodes are taken to share.
@@ -59,18 +60,19 @@ type node struct {
 	events []*corev1.Event
 }
 
-// hasOtherDriver reports whether the volume is known to be another driver's.
-func (vs *volumeState) hasOtherDriver() bool {
+// findDriver sets the volume's driver and id. It returns false if the volume is known to be none of these drivers'.
+func (vs *volumeState) findDriver(drivers kubeapi.Drivers) (ours bool) {
 	switch {
 	case vs.pv != nil:
-		return vs.id == ""
+		vs.driver, vs.id, ours = drivers.OfVolume(vs.pv)
 	case vs.class != nil:
-		return !kubeapi.IsEBSClass(vs.class)
-	case vs.claim != nil:
-		provisioner := kube.ProvisionerOf(vs.claim)
-		return provisioner != "" && provisioner != volume.DriverName
+		vs.driver, ours = drivers.OfClass(vs.class)
+	case vs.claim != nil && kube.ProvisionerOf(vs.claim) != "":
+		vs.driver, ours = drivers.Named(kube.ProvisionerOf(vs.claim))
+	default:
+		ours = true
 	}
-	return false
+	return ours
 }
 
 // matches reports whether one of a pod's volumes is this one.
@@ -92,7 +94,7 @@ func (vs *volumeState) isUsedBy(pod *corev1.Pod) bool {
 }
 
 func (vs *volumeState) isAttachedBy(va *storagev1.VolumeAttachment) bool {
-	a := kube.TargetOf(keys.Driver{}, va)
+	a := kube.TargetOf(vs.driver, va)
 	return (a.Inline != "" && a.Inline == vs.id) || (a.VolumeName != "" && a.VolumeName == vs.pvName())
 }
 

@@ -3,13 +3,16 @@ package kubeapi
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -22,15 +25,24 @@ import (
 // proxyTimeout bounds a request to a pod. A firewall between the API server and the pods drops it without an error.
 const proxyTimeout = 3 * time.Second
 
+// diskTimeout is for the one request that reads disks.
+const diskTimeout = 12 * time.Second
+
+const partOfLabel = "app.kubernetes.io/part-of"
+
 // DriverPod is a pod of the controller or of the node plugin.
 type DriverPod struct{ *corev1.Pod }
 
 // DriverPods lists the pods with the label app, on one node or on all if node is empty. It leaves out terminating and finished pods.
-func (c *Cluster) DriverPods(ctx context.Context, app, node string) (pods []DriverPod, err error) {
+func (c *Cluster) DriverPods(ctx context.Context, app, node string) ([]DriverPod, error) {
 	options := metav1.ListOptions{LabelSelector: "app=" + app}
 	if node != "" {
 		options.FieldSelector = "spec.nodeName=" + node
 	}
+	return c.driverPods(ctx, options)
+}
+
+func (c *Cluster) driverPods(ctx context.Context, options metav1.ListOptions) (pods []DriverPod, err error) {
 	list := func(namespace string) error {
 		return Each(ctx, "the driver's pods", c.CoreV1().Pods(namespace), options, func(pod *corev1.Pod) {
 			if pod.DeletionTimestamp == nil && !kube.Finished(pod) {
@@ -61,7 +73,7 @@ func (p DriverPod) Plugin() *corev1.Container {
 
 // IsCleat reports whether the pod runs Cleat, and not aws-ebs-csi-driver.
 func (p DriverPod) IsCleat() bool {
-	return p.Labels["app.kubernetes.io/part-of"] == "cleat" || strings.Contains(strings.Join(p.Plugin().Command, " "), "cleat-")
+	return p.Labels[partOfLabel] == "cleat" || strings.Contains(strings.Join(p.Plugin().Command, " "), "cleat-")
 }
 
 // Flag returns the value that the plugin's command line gives to a flag: the last one, and "true" if it stands alone.
@@ -135,6 +147,40 @@ func (c *Cluster) GetHealth(ctx context.Context, pod DriverPod, path string) ([]
 	return c.proxyGet(ctx, pod, "http", usage.PortName, path)
 }
 
+// GetJSON decodes what a path of the plugin's health endpoint serves.
+func (c *Cluster) GetJSON(ctx context.Context, pod DriverPod, path string, into any) error {
+	answer, err := c.GetHealth(ctx, pod, path)
+	if err != nil {
+		return err
+	}
+	return json.Unmarshal(answer, into)
+}
+
+// AskNodes gets a path from several node plugins at once, and returns the answers by node. A plugin that fails is left out.
+// The error is set only if the user may not ask.
+func AskNodes[Answer any](ctx context.Context, c *Cluster, pods []DriverPod, path string) (map[string]Answer, error) {
+	const maxConcurrentRequests = 64
+	var mu sync.Mutex
+	answers := map[string]Answer{}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(maxConcurrentRequests)
+	for _, pod := range pods {
+		group.Go(func() error {
+			var answer Answer
+			err := c.GetJSON(ctx, pod, path, &answer)
+			if apierrors.IsForbidden(err) {
+				return err // the others would be refused too
+			} else if err == nil {
+				mu.Lock()
+				defer mu.Unlock()
+				answers[pod.Spec.NodeName] = answer
+			}
+			return nil
+		})
+	}
+	return answers, group.Wait()
+}
+
 // Metrics gets the plugin's metrics, in Prometheus's text format.
 func (c *Cluster) Metrics(ctx context.Context, pod DriverPod) ([]byte, error) {
 	scheme := "http"
@@ -151,7 +197,11 @@ func (c *Cluster) proxyGet(ctx context.Context, pod DriverPod, scheme, portName,
 	if i < 0 {
 		return nil, fmt.Errorf("%w named %s", ErrNoPort, portName)
 	}
-	ctx, cancel := context.WithTimeout(ctx, proxyTimeout)
+	timeout := proxyTimeout
+	if path == usage.WouldMountPath {
+		timeout = diskTimeout
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	return c.CoreV1().RESTClient().Get().Namespace(pod.Namespace).Resource("pods").SubResource("proxy").
 		Name(net.JoinSchemeNamePort(scheme, pod.Name, strconv.Itoa(int(ports[i].ContainerPort)))).Suffix(path).

@@ -2,6 +2,9 @@ package kubeapi
 
 import (
 	"context"
+	"fmt"
+	"slices"
+	"strings"
 
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -13,21 +16,48 @@ import (
 // SnapshotAPI is the group and version of the snapshot CRDs.
 var SnapshotAPI = schema.GroupVersion{Group: "snapshot.storage.k8s.io", Version: "v1"}
 
-// SnapshotClass is a VolumeSnapshotClass of this driver.
+// GroupSnapshotAPI returns the version in which the cluster serves the group snapshot CRDs, and false if it has none.
+func (c *Cluster) GroupSnapshotAPI(ctx context.Context) (schema.GroupVersion, bool, error) {
+	groups, err := c.Discovery().ServerGroupsWithContext(ctx)
+	if err != nil {
+		return schema.GroupVersion{}, false, fmt.Errorf("listing the cluster's APIs: %w", err)
+	}
+	for _, group := range groups.Groups {
+		if group.Name == "groupsnapshot.storage.k8s.io" {
+			return schema.GroupVersion{Group: group.Name, Version: group.PreferredVersion.Version}, true, nil
+		}
+	}
+	return schema.GroupVersion{}, false, nil
+}
+
+// SnapshotClass is a VolumeSnapshotClass or a VolumeGroupSnapshotClass.
 type SnapshotClass struct {
 	Name       string
 	Parameters map[string]string
 	Retains    bool
+	Driver     string
 }
 
-// SnapshotClasses lists this driver's VolumeSnapshotClasses. It returns NotFound if the CRDs are not installed.
-func (c *Cluster) SnapshotClasses(ctx context.Context) (classes []SnapshotClass, err error) {
-	client := c.Dynamic.Resource(SnapshotAPI.WithResource("volumesnapshotclasses"))
-	err = Each(ctx, "VolumeSnapshotClasses", client, Everything, func(o *unstructured.Unstructured) {
-		if Text(o, "driver") == volume.DriverName {
-			parameters, _, _ := unstructured.NestedStringMap(o.Object, "parameters")
-			classes = append(classes, SnapshotClass{o.GetName(), parameters, Text(o, "deletionPolicy") == "Retain"})
-		}
+// SnapshotClasses lists the VolumeSnapshotClasses of the default driver name. It returns NotFound if the CRDs are not installed.
+func (c *Cluster) SnapshotClasses(ctx context.Context) ([]SnapshotClass, error) {
+	classes, err := c.AllSnapshotClasses(ctx)
+	return slices.DeleteFunc(classes, func(class SnapshotClass) bool { return class.Driver != volume.DriverName }), err
+}
+
+// AllSnapshotClasses lists the VolumeSnapshotClasses of all drivers. It returns NotFound if the CRDs are not installed.
+func (c *Cluster) AllSnapshotClasses(ctx context.Context) ([]SnapshotClass, error) {
+	return c.snapshotClasses(ctx, "VolumeSnapshotClasses", SnapshotAPI)
+}
+
+// GroupSnapshotClasses lists the VolumeGroupSnapshotClasses of all drivers.
+func (c *Cluster) GroupSnapshotClasses(ctx context.Context, api schema.GroupVersion) ([]SnapshotClass, error) {
+	return c.snapshotClasses(ctx, "VolumeGroupSnapshotClasses", api)
+}
+
+func (c *Cluster) snapshotClasses(ctx context.Context, kind string, api schema.GroupVersion) (classes []SnapshotClass, err error) {
+	err = Each(ctx, kind, c.Dynamic.Resource(api.WithResource(strings.ToLower(kind))), Everything, func(o *unstructured.Unstructured) {
+		parameters, _, _ := unstructured.NestedStringMap(o.Object, "parameters")
+		classes = append(classes, SnapshotClass{o.GetName(), parameters, Text(o, "deletionPolicy") == "Retain", Text(o, "driver")})
 	})
 	return classes, err
 }

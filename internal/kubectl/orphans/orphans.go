@@ -74,8 +74,14 @@ type Search struct {
 }
 
 // Find lists the orphans.
-func (s Search) Find(ctx context.Context) (Listing, error) {
-	own, err := s.findOwner(ctx)
+func (s Search) Find(ctx context.Context) (_ Listing, err error) {
+	var drivers kubeapi.Drivers
+	if s.Cluster != nil {
+		if drivers, err = s.Cluster.Drivers(ctx); err != nil {
+			return Listing{}, err
+		}
+	}
+	own, err := s.findOwner(ctx, drivers)
 	if err != nil {
 		return Listing{}, err
 	}
@@ -86,7 +92,7 @@ func (s Search) Find(ctx context.Context) (Listing, error) {
 	}
 	l := Listing{ClusterID: own.id, Region: s.Account.Region, ownerWarning: own.warning, now: s.Account.Now()}
 	if s.Cluster != nil {
-		if l.references, err = readReferences(ctx, s.Cluster); err != nil {
+		if l.references, err = readReferences(ctx, s.Cluster, drivers); err != nil {
 			return Listing{}, fmt.Errorf("the cluster's objects could not all be read, so orphans cannot be identified: %w", err)
 		}
 	}
@@ -96,6 +102,9 @@ func (s Search) Find(ctx context.Context) (Listing, error) {
 		return cmp.Or(cmp.Compare(b.Kind, a.Kind), a.Created.Compare(b.Created), cmp.Compare(a.ID, b.ID))
 	})
 	l.Notes = s.cautions(l, tagged)
+	for _, id := range own.others {
+		l.Notes = append(l.Notes, "Another install in this cluster has tags of its own. To list its orphans, pass --cluster-id="+id+".")
+	}
 	return l, nil
 }
 

@@ -26,6 +26,7 @@ type references struct {
 	// pending holds the volumes and snapshots that are being created, whose ids are not in the cluster yet.
 	pending map[request]string
 
+	drivers   kubeapi.Drivers
 	retaining []string
 	velero    bool
 }
@@ -66,8 +67,8 @@ func (refs references) addVolume(spec *corev1.PersistentVolumeSpec, by string) {
 	}
 }
 
-func readReferences(ctx context.Context, c *kubeapi.Cluster) (references, error) {
-	refs := references{byID: map[string]string{}, pending: map[request]string{}}
+func readReferences(ctx context.Context, c *kubeapi.Cluster, drivers kubeapi.Drivers) (references, error) {
+	refs := references{drivers: drivers, byID: map[string]string{}, pending: map[request]string{}}
 	// Read claims before PersistentVolumes, so that a claim that is bound in between shows in at least one list.
 	for _, read := range []func(context.Context, *kubeapi.Cluster) error{refs.readClaims, refs.readVolumes, refs.readInline, refs.readSnapshots, refs.readClasses} {
 		if err := read(ctx, c); err != nil {
@@ -154,9 +155,9 @@ func (refs *references) readSnapshots(ctx context.Context, c *kubeapi.Cluster) e
 			refs.pending[request{kindSnapshot, content.SnapshotUID}] = by
 		}
 	}
-	classes, err := c.SnapshotClasses(ctx)
+	classes, err := c.AllSnapshotClasses(ctx)
 	for _, class := range classes {
-		if class.Retains {
+		if _, ours := refs.drivers.Named(class.Driver); ours && class.Retains {
 			refs.retaining = append(refs.retaining, class.Name)
 		}
 	}
@@ -165,7 +166,8 @@ func (refs *references) readSnapshots(ctx context.Context, c *kubeapi.Cluster) e
 
 func (refs *references) readClasses(ctx context.Context, c *kubeapi.Cluster) error {
 	return kubeapi.Each(ctx, "StorageClasses", c.StorageV1().StorageClasses(), kubeapi.Everything, func(class *storagev1.StorageClass) {
-		if policy := class.ReclaimPolicy; kubeapi.IsEBSClass(class) && policy != nil && *policy == corev1.PersistentVolumeReclaimRetain {
+		_, ours := refs.drivers.OfClass(class)
+		if policy := class.ReclaimPolicy; ours && policy != nil && *policy == corev1.PersistentVolumeReclaimRetain {
 			refs.retaining = append(refs.retaining, class.Name)
 		}
 	})

@@ -22,7 +22,7 @@ func (l Listing) Print(s *terminal.Screen, wide, headers bool) {
 	if len(l.Items) == 0 {
 		return
 	}
-	header := []string{"NAMESPACE", "CLAIM", "VOLUME", "TYPE", "SIZE", "USE", "ZONE", "NODE", "STATE", "IOPS", "MIB/S", "ENCRYPTED", "CLASS", "PV", "AGE"}
+	header := []string{"NAMESPACE", "CLAIM", "VOLUME", "TYPE", "SIZE", "USE", "ZONE", "NODE", "STATE", "IOPS", "MIB/S", "ENCRYPTED", "CLASS", "PV", "AGE", "DRIVER"}
 	first, end := 1, 9
 	if l.allNamespaces {
 		first = 0
@@ -56,7 +56,7 @@ func (r Row) cells(now time.Time) []terminal.Span {
 		text(r.Namespace), text(r.Claim), text(string(r.Volume)), text(string(r.Type)),
 		text(resource.NewQuantity(r.SizeBytes, resource.BinarySI).String()), useCell(r.Use),
 		text(r.Zone), text(strings.Join(r.Nodes, ",")), stateStyles[r.State].Text(string(r.State)),
-		number(r.IOPS), number(r.Throughput), text(encrypted), text(r.Class), text(r.PersistentVolume), text(terminal.Age(r.Created, now)),
+		number(r.IOPS), number(r.Throughput), text(encrypted), text(r.Class), text(r.PersistentVolume), text(terminal.Age(r.Created, now)), text(r.Driver),
 	}
 }
 

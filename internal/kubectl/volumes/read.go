@@ -20,6 +20,7 @@ import (
 
 // objects are the lists that the rows are made of.
 type objects struct {
+	drivers          kubeapi.Drivers
 	claims           []*corev1.PersistentVolumeClaim
 	volumes          map[string]*corev1.PersistentVolume
 	classes          map[string]*storagev1.StorageClass
@@ -36,6 +37,7 @@ func (q Query) read(ctx context.Context) (o objects, err error) {
 		o.claims, err = kubeapi.All[*corev1.PersistentVolumeClaim](ctx, "claims", core.PersistentVolumeClaims(q.Namespace), metav1.ListOptions{LabelSelector: q.Selector})
 		return err
 	})
+	group.Go(func() (err error) { o.drivers, err = q.Cluster.Drivers(ctx); return err })
 
 	var mu sync.Mutex
 	var forbidden []string

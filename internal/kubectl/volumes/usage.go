@@ -1,88 +1,53 @@
 package volumes
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube/usage"
 	"github.com/cleat/cleat/internal/kubectl/kubeapi"
 	"github.com/cleat/cleat/internal/kubectl/terminal"
 )
 
-const (
-	// usageTimeout bounds all requests to the nodes together: one column is not worth a longer wait.
-	usageTimeout          = 5 * time.Second
-	maxConcurrentRequests = 64
-)
+// usageTimeout bounds all requests to the nodes together: one column is not worth a longer wait.
+const usageTimeout = 5 * time.Second
 
 // addUsage gets the state and usage of each mount from the node plugins. It needs pods/proxy, and not nodes/proxy.
-func (l *Listing) addUsage(ctx context.Context, cluster *kubeapi.Cluster) {
-	onNode := map[string][]*Row{}
-	for i, row := range l.Items {
-		if len(row.Nodes) > 0 {
-			onNode[row.Nodes[0]] = append(onNode[row.Nodes[0]], &l.Items[i])
-		}
-	}
-	if len(onNode) == 0 {
-		return
-	}
+func (l *Listing) addUsage(ctx context.Context, cluster *kubeapi.Cluster, drivers kubeapi.Drivers) {
 	ctx, cancel := context.WithTimeout(ctx, usageTimeout)
 	defer cancel()
-	pods, failure := cluster.DriverPods(ctx, keys.AppNodePlugin, "")
-	terminal.SetProgress(ctx, "Asking %s how full their volumes are", terminal.Count(len(onNode), "node"))
-
-	var mu sync.Mutex
-	unanswered := len(onNode)
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(maxConcurrentRequests)
-	for _, pod := range pods {
-		rows := onNode[pod.Spec.NodeName]
-		if len(rows) == 0 || !pod.IsCleat() {
+	unanswered, forbidden := 0, false
+	for _, driver := range drivers {
+		onNode := map[string][]*Row{}
+		for i, row := range l.Items {
+			if len(row.Nodes) > 0 && row.driver == driver {
+				onNode[row.Nodes[0]] = append(onNode[row.Nodes[0]], &l.Items[i])
+			}
+		}
+		if len(onNode) == 0 {
 			continue
 		}
-		delete(onNode, pod.Spec.NodeName)
-		group.Go(func() error {
-			err := readUsage(ctx, cluster, pod, rows)
-			if apierrors.IsForbidden(err) {
-				return err // the others would be refused too
-			} else if err == nil {
-				mu.Lock()
-				defer mu.Unlock()
-				unanswered--
+		pods, err := cluster.DriverPods(ctx, driver.AppNodePlugin(), "")
+		pods = slices.DeleteFunc(pods, func(pod kubeapi.DriverPod) bool { return onNode[pod.Spec.NodeName] == nil || !pod.IsCleat() })
+		terminal.SetProgress(ctx, "Asking %s how full their volumes are", terminal.Count(len(onNode), "node"))
+		reports, refusal := kubeapi.AskNodes[usage.Report](ctx, cluster, pods, usage.Path)
+		for node, report := range reports {
+			for _, row := range onNode[node] {
+				row.applyUsage(report)
 			}
-			return nil
-		})
+		}
+		unanswered, forbidden = unanswered+len(onNode)-len(reports), forbidden || apierrors.IsForbidden(err) || refusal != nil
 	}
-	switch failure = cmp.Or(failure, group.Wait()); {
-	case apierrors.IsForbidden(failure):
+	switch {
+	case forbidden:
 		l.Notes = append(l.Notes, "To see USE you need list on the node plugin's pods, and get on their pods/proxy.")
 	case unanswered > 0:
 		l.Notes = append(l.Notes, fmt.Sprintf("USE has gaps: Cleat's node plugin did not answer on %s. The API server must reach its health port.", terminal.Count(unanswered, "node")))
 	}
-}
-
-func readUsage(ctx context.Context, cluster *kubeapi.Cluster, pod kubeapi.DriverPod, rows []*Row) error {
-	answer, err := cluster.GetHealth(ctx, pod, usage.Path)
-	if err != nil {
-		return err
-	}
-	var report usage.Report
-	if err := json.Unmarshal(answer, &report); err != nil {
-		return err
-	}
-	for _, row := range rows {
-		row.applyUsage(report)
-	}
-	return nil
 }
 
 func (r *Row) applyUsage(report usage.Report) {

@@ -47,6 +47,7 @@ type Row struct {
 	Namespace        string            `json:"namespace,omitempty"`
 	Claim            string            `json:"claim,omitempty"`
 	PersistentVolume string            `json:"persistentVolume,omitempty"`
+	Driver           string            `json:"driver"`
 	Class            string            `json:"storageClass,omitempty"`
 	Volume           volume.ID         `json:"volume,omitempty"`
 	Type             volume.Type       `json:"type,omitempty"`
@@ -60,6 +61,7 @@ type Row struct {
 	State            State             `json:"state"`
 	Created          time.Time         `json:"created"`
 
+	driver keys.Driver
 	// volumeCreated is when the PersistentVolume was created, which can be long after the claim.
 	volumeCreated time.Time
 }
@@ -100,7 +102,7 @@ func (q Query) List(ctx context.Context) (Listing, error) {
 	slices.SortFunc(l.Items, func(a, b Row) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Claim, b.Claim), cmp.Compare(a.PersistentVolume, b.PersistentVolume))
 	})
-	l.addUsage(ctx, q.Cluster)
+	l.addUsage(ctx, q.Cluster, o.drivers)
 	err = l.addEC2(ctx, q)
 	return l, err
 }
@@ -110,8 +112,11 @@ func (o objects) claimRow(claim *corev1.PersistentVolumeClaim) (row Row, ours bo
 	if pv := o.volumes[claim.Spec.VolumeName]; pv != nil && kube.Binds(pv, claim) {
 		row, ours = o.volumeRow(pv)
 	} else {
-		ours = (class != nil && kubeapi.IsEBSClass(class)) || kube.ProvisionerOf(claim) == volume.DriverName
 		row = Row{PersistentVolume: claim.Spec.VolumeName, Class: kubeapi.ClassName(claim), Type: typeOf(class), State: Bound}
+		if row.driver, ours = o.drivers.Named(kube.ProvisionerOf(claim)); !ours && class != nil {
+			row.driver, ours = o.drivers.OfClass(class)
+		}
+		row.Driver = row.driver.String()
 	}
 	row.Namespace, row.Claim, row.Created = claim.Namespace, claim.Name, claim.CreationTimestamp.Time
 	requested := claim.Spec.Resources.Requests.Storage().Value()
@@ -155,8 +160,9 @@ func (o objects) unclaimedRows(claimed []Row) (rows []Row) {
 }
 
 func (o objects) volumeRow(pv *corev1.PersistentVolume) (Row, bool) {
-	id, ours := kube.VolumeID(keys.Driver{}, &pv.Spec)
+	driver, id, ours := o.drivers.OfVolume(pv)
 	row := Row{
+		Driver: driver.String(), driver: driver,
 		PersistentVolume: pv.Name, Class: pv.Spec.StorageClassName, Volume: id, Zone: kubeapi.VolumeZone(pv),
 		SizeBytes: pv.Spec.Capacity.Storage().Value(), Created: pv.CreationTimestamp.Time, volumeCreated: pv.CreationTimestamp.Time, State: Detached,
 	}
@@ -194,7 +200,7 @@ func typeOf(class *storagev1.StorageClass) volume.Type {
 	if class == nil {
 		return ""
 	}
-	if named := strings.ToLower(kubeapi.Parameter(class.Parameters, "type")); named != "" || class.Provisioner != volume.DriverName {
+	if named := strings.ToLower(kubeapi.Parameter(class.Parameters, "type")); named != "" || class.Provisioner != kubeapi.DriverOfClass(class) {
 		return volume.Type(named)
 	}
 	plain, _ := volume.ParseClass(nil, nil)
