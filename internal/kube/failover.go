@@ -8,6 +8,8 @@ const (
 	ReasonFailoverReported = "FailoverReported"
 	ReasonFailoverHeld     = "FailoverHeld"
 	ReasonFailoverFailed   = "FailoverFailed"
+	// ReasonZoneLost says that the node's whole zone is silent, and how to let its Multi-AZ volumes go.
+	ReasonZoneLost = "ZoneLost"
 )
 
 // RepeatEventAfter is how often the Event about a lasting state is recorded again.

@@ -81,7 +81,7 @@ func (a *Attacher) Run(ctx context.Context) {
 	inv.CSINodes.Watch(ctx, r.nodeChanged)
 
 	var all sync.WaitGroup
-	for _, run := range []func(context.Context){r.takeover.load, r.attaches.Run, r.detaches.Run, r.volumeFinalizers.Run, a.drift.run} {
+	for _, run := range []func(context.Context){r.takeover.load, r.attaches.Run, r.detaches.Run, r.volumeFinalizers.Run, r.watchTaints, a.drift.run} {
 		all.Go(func() { run(ctx) })
 	}
 	all.Wait()
@@ -137,6 +137,21 @@ func (r *reconciler) nodeChanged(before, after *inventory.CSINode) {
 	if after != nil && after.Instance != "" && (before == nil || before.Instance != after.Instance) {
 		r.enqueueAll(r.Inventory.AttachmentsOn(after.Name))
 	}
+}
+
+// watchTaints retries a node's detaches when it is declared out of service, which lets Multi-AZ volumes leave without one.
+// Nothing else waits for this cache, which need not be running.
+func (r *reconciler) watchTaints(ctx context.Context) {
+	r.Inventory.Optional.Nodes.Watch(ctx, func(before, after *inventory.Node) {
+		if after == nil || len(after.OutOfService) == 0 || before != nil && len(before.OutOfService) >= len(after.OutOfService) {
+			return
+		}
+		for a := range r.Inventory.AttachmentsOn(after.Name) {
+			if a.Deleting {
+				r.detaches.Add(a.Name)
+			}
+		}
+	})
 }
 
 func (r *reconciler) enqueueAll(attachments iter.Seq[*inventory.Attachment]) {

@@ -32,6 +32,7 @@ type driftKind string
 const (
 	detached driftKind = "detached" // a VolumeAttachment says attached, and EC2 does not
 	stray    driftKind = "stray"    // EC2 has an attachment that no VolumeAttachment explains
+	standby  driftKind = "standby"  // a Multi-AZ volume has failed over, away from its attachment
 )
 
 // difference is one disagreement between Kubernetes and EC2.
@@ -57,7 +58,7 @@ func newDrift(config Config) *drift {
 	d := &drift{Config: config, limiter: automation.NewLimiter(config.DriftRepair, config.Log, config.Metrics)}
 	d.found = prometheus.NewGaugeVec(prometheus.GaugeOpts{
 		Name: "cleat_attachment_drift",
-		Help: "Volumes that EC2 shows detached though a VolumeAttachment says otherwise (detached), or attached without one (stray).",
+		Help: "Volumes that EC2 shows detached though a VolumeAttachment says otherwise (detached), attached without one (stray), or active in another zone than their node (standby).",
 	}, []string{"kind"})
 	config.Metrics.MustRegister(d.found)
 	return d
@@ -166,8 +167,12 @@ func (d *drift) compare(id volume.ID, actual volume.Volume, attachments []*inven
 			instance = node.Instance
 		}
 		explained = append(explained, a.Instance, instance)
-		if _, there := actual.AttachmentTo(instance); a.Attached && !a.Deleting && instance.Valid() && !there {
+		switch attachment, there := actual.AttachmentTo(instance); {
+		case !a.Attached || a.Deleting || !instance.Valid():
+		case !there:
 			diffs = append(diffs, difference{detached, id, instance, a.Meta})
+		case attachment.State == volume.Attached && actual.OnStandby(attachment):
+			diffs = append(diffs, difference{standby, id, instance, a.Meta})
 		}
 	}
 	for _, a := range actual.Attachments {

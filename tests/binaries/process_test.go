@@ -52,6 +52,8 @@ func TestTheControllerRefusesImpossibleFlags(t *testing.T) {
 		"--max-read-staleness=0s":                   "more than zero",
 		"--deletion-hold=week":                      "72h or 7d",
 		"--deletion-hold=7d":                        "no Kubernetes API",
+		"--lost-zone-timeout=1s":                    "use 45s or more",
+		"--lost-zone-timeout=5m":                    "also set --failover=act",
 		"--drift-interval=1ms":                      "less than 1s",
 		"--auto-grow-interval=1h":                   "use 1s to 5m",
 		"--failover-force-detach-after=1s":          "use 10s or more",

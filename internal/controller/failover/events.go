@@ -20,6 +20,9 @@ const (
 )
 
 func (n overdueNode) cause() string {
+	if n.zoneLost {
+		return fmt.Sprintf("no node of the zone %s has renewed its Lease within --lost-zone-timeout", n.zone)
+	}
 	return fmt.Sprintf("the instance %s of the node %s is %s", n.instance, n.node, n.instanceState)
 }
 

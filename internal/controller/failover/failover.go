@@ -2,9 +2,12 @@
 //
 // A missed heartbeat only makes it ask EC2, and it acts only on EC2's answer. Every replica monitors the nodes,
 // so one that takes over from a dead leader already knows. Only the leader taints and deletes.
+//
+// In a lost zone EC2 may never answer. There it acts only with --lost-zone-timeout, and only for Multi-AZ volumes.
 package failover
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
@@ -30,6 +33,8 @@ const workers = 16
 type Cloud interface {
 	// Instances can be stale, and leaves out what EC2 does not list.
 	Instances(context.Context, []volume.InstanceID) (map[volume.InstanceID]volume.Instance, error)
+	// Volumes is Instances for volumes.
+	Volumes(context.Context, []volume.ID) (map[volume.ID]volume.Volume, error)
 	// ForceDetach reports whether the instance still had the volume.
 	ForceDetach(context.Context, volume.ID, volume.InstanceID) (bool, error)
 	// ReadLagAllowance is how far reads are now taken to lag. It grows when they lag more.
@@ -43,7 +48,14 @@ type config struct {
 	Stopped bool
 	// ForceAfter is how long a detach from a terminated instance may take before it is forced. Zero means that none is forced.
 	ForceAfter time.Duration
-	Cloud      Cloud
+	// LostZoneTimeout is how long a whole zone may be silent before its Multi-AZ volumes leave it. Zero means never.
+	LostZoneTimeout time.Duration
+	Cloud           Cloud
+}
+
+// reportZoneAfter is how long a zone may be silent before it is looked into.
+func (c config) reportZoneAfter() time.Duration {
+	return min(cmp.Or(c.LostZoneTimeout, reportHeldAfter), reportHeldAfter)
 }
 
 // defaultSettings leave the feature off. An action is the failover of one node.
@@ -153,8 +165,9 @@ func (c *controller) reconcile(ctx context.Context, node string) error {
 	if n.dead {
 		return c.failOver(ctx, n)
 	}
-	if why := n.whyNotDead(c.config); n.sinceHeartbeat >= reportHeldAfter && why != "" {
+	err := c.leaveZone(ctx, n)
+	if why := n.whyNotDead(c.config); n.sinceHeartbeat >= reportHeldAfter && why != "" && !n.progress.zone.left {
 		c.reportHeld(n, why)
 	}
-	return nil
+	return err
 }

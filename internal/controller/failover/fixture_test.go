@@ -53,6 +53,7 @@ type fixture struct {
 
 	mu           sync.Mutex
 	instances    map[volume.InstanceID]volume.Instance
+	volumes      map[volume.ID]volume.Volume
 	script       []volume.InstanceState // what the next reads show of "a"
 	outage       bool
 	queueing     time.Duration // before the next read is sent
@@ -177,6 +178,12 @@ func (f *fixture) Instances(ctx context.Context, ids []volume.InstanceID) (map[v
 		found[f.instance], f.script = volume.Instance{ID: f.instance, State: f.script[0]}, f.script[1:]
 	}
 	return found, nil
+}
+
+func (f *fixture) Volumes(context.Context, []volume.ID) (map[volume.ID]volume.Volume, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.volumes, nil
 }
 
 func (f *fixture) ForceDetach(_ context.Context, id volume.ID, from volume.InstanceID) (bool, error) {

@@ -33,6 +33,7 @@ type monitor struct {
 	nodes  *inventory.Cache[inventory.Node]
 	leases *inventory.Cache[inventory.NodeLease]
 	gauge  *prometheus.GaugeVec
+	zones  zones
 
 	mu         sync.Mutex
 	heartbeats map[string]*heartbeat
@@ -52,16 +53,18 @@ type heartbeat struct {
 // Its progress is shared. The work queue guards that, by giving a node to one worker at a time.
 type overdueNode struct {
 	observation
-	node           string
+	node, zone     string
 	renewed        time.Time
 	sinceHeartbeat time.Duration
 	dead           bool
-	progress       *progress
+	// zoneLost is set for work that rests on --lost-zone-timeout, and not on EC2's answer.
+	zoneLost bool
+	progress *progress
 }
 
 func newMonitor(config config, nodes *inventory.Cache[inventory.Node], leases *inventory.Cache[inventory.NodeLease]) *monitor {
 	return &monitor{
-		config: config, nodes: nodes, leases: leases, heartbeats: map[string]*heartbeat{},
+		config: config, nodes: nodes, leases: leases, heartbeats: map[string]*heartbeat{}, zones: zones{byName: map[string]zoneHeartbeats{}},
 		gauge: promauto.With(config.Metrics).NewGaugeVec(prometheus.GaugeOpts{
 			Name: "cleat_failover_silent_nodes", Help: "Nodes that have volumes and do not renew their Lease, by the state of their instance.",
 		}, []string{"state"}),
@@ -103,7 +106,7 @@ func (m *monitor) run(ctx context.Context, found func(overdueNode)) {
 		}
 		for _, n := range nodes {
 			counts[n.instanceState]++
-			if n.dead || n.sinceHeartbeat >= reportHeldAfter {
+			if n.dead || n.sinceHeartbeat >= m.config.reportZoneAfter() {
 				found(n)
 			}
 		}
@@ -121,9 +124,19 @@ func (m *monitor) observeLease(node string, lease *inventory.NodeLease) {
 	if known := m.heartbeats[node]; known != nil && (lease == nil || lease.Renewed.Equal(known.renewed)) {
 		return
 	}
+	if zone := m.zoneOf(node); zone != "" && lease != nil {
+		m.zones.observe(zone, cmp.Or(lease.Duration, defaultLeaseDuration))
+	}
 	lease = cmp.Or(lease, &inventory.NodeLease{})
 	// Kubelet renews after a quarter of the duration. Being early costs one read.
 	m.heartbeats[node] = &heartbeat{renewed: lease.Renewed, seen: time.Now(), timeout: cmp.Or(lease.Duration, defaultLeaseDuration) * 3 / 10}
+}
+
+func (m *monitor) zoneOf(name string) string {
+	if node := m.nodes.Get("", name); node != nil {
+		return node.Zone
+	}
+	return ""
 }
 
 // overdueNodes returns the nodes that have volumes and are overdue.
@@ -166,7 +179,7 @@ func (m *monitor) overdueNode(node string) overdueNode {
 
 func (m *monitor) copyOf(node string, h *heartbeat) overdueNode {
 	return overdueNode{
-		observation: h.observation, node: node, renewed: h.renewed, sinceHeartbeat: time.Since(h.seen),
+		observation: h.observation, node: node, zone: m.zoneOf(node), renewed: h.renewed, sinceHeartbeat: time.Since(h.seen),
 		dead: h.observation.confirmsDeath(m.config), progress: &h.progress,
 	}
 }

@@ -67,9 +67,9 @@ func (s *nodeState) repelsPods() bool {
 	})
 }
 
-// checkStillDead returns errNodeChanged unless the node is still dead. It is called before every step.
+// checkStillDead returns errNodeChanged unless the node is still dead, or its zone still lost. It is called before every step.
 func (c *controller) checkStillDead(ctx context.Context, n overdueNode) error {
-	lease, err := c.readLease(ctx, n.node)
+	lease, err := readLease(ctx, c.config.Inventory, n.node)
 	if err != nil {
 		return err
 	}
@@ -79,10 +79,10 @@ func (c *controller) checkStillDead(ctx context.Context, n overdueNode) error {
 	if n.final() {
 		return nil
 	}
-	if now := c.monitor.overdueNode(n.node); !now.dead || now.instance != n.instance {
-		return errNodeChanged
+	if now := c.monitor.overdueNode(n.node); now.instance == n.instance && (now.dead || n.zoneLost && c.zoneTimedOut(now)) {
+		return nil
 	}
-	return nil
+	return errNodeChanged
 }
 
 // plan is what a dead node still holds, each object with the mode that its annotations allow.

@@ -36,6 +36,7 @@ type progress struct {
 	recorded map[string]time.Time
 	// detaching is when each VolumeAttachment was first seen deleted, or last forced.
 	detaching map[types.UID]time.Time
+	zone      zoneProgress
 }
 
 // step is one write. It runs only just after the node's Lease has been read again.
@@ -158,8 +159,12 @@ func (c *controller) taint(state *nodeState) step {
 		}); err != nil {
 			return kube.Warn(c.config.Events, state.object, kube.ReasonFailoverFailed, fmt.Errorf("marking the node %s out of service: %w", state.node, err))
 		}
-		c.recordStep("taint", corev1.EventTypeWarning, reasonOutOfService,
-			fmt.Sprintf("EC2 says that %s is %s, so Cleat marked the node out of service", state.instance, state.instanceState), state.object)
+		message := fmt.Sprintf("EC2 says that %s is %s, so Cleat marked the node out of service", state.instance, state.instanceState)
+		if state.zoneLost {
+			message = state.cause() + ", so Cleat marked the node out of service, and its Multi-AZ volumes go on in their other zone. " +
+				"Its other volumes stay in this zone, and Kubernetes detaches them once it has evicted their pods"
+		}
+		c.recordStep("taint", corev1.EventTypeWarning, reasonOutOfService, message, state.object)
 		return nil
 	}
 }

@@ -48,7 +48,7 @@ func (c *controller) removeTaint(ctx context.Context, name string) error {
 	if node == nil {
 		return err
 	}
-	lease, err := c.readLease(ctx, name)
+	lease, err := readLease(ctx, c.config.Inventory, name)
 	if !renewedSince(node.Spec.Taints, lease) {
 		return err
 	}
@@ -60,8 +60,8 @@ func (c *controller) removeTaint(ctx context.Context, name string) error {
 }
 
 // readLease returns nil for a Lease that does not exist.
-func (c *controller) readLease(ctx context.Context, node string) (*inventory.NodeLease, error) {
-	lease, err := kube.Find(ctx, c.config.Inventory.API.CoordinationV1().Leases(corev1.NamespaceNodeLease), node)
+func readLease(ctx context.Context, inv *inventory.Inventory, node string) (*inventory.NodeLease, error) {
+	lease, err := kube.Find(ctx, inv.API.CoordinationV1().Leases(corev1.NamespaceNodeLease), node)
 	if err != nil {
 		return nil, fmt.Errorf("reading the Lease of the node %s: %w", node, err)
 	}

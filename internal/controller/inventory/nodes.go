@@ -1,6 +1,7 @@
 package inventory
 
 import (
+	"cmp"
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -17,6 +18,8 @@ type Node struct {
 	LabelsAndAnnotations
 	// Instance is the one that its providerID names, if any.
 	Instance volume.InstanceID
+	// Zone is that of its label, else of its providerID.
+	Zone string
 	// OutOfService are its taints with that key, of which each effect can have one.
 	OutOfService []corev1.Taint
 }
@@ -24,7 +27,8 @@ type Node struct {
 // NodeOf summarises a Node.
 func (inv *Inventory) NodeOf(node *corev1.Node) Node {
 	n := Node{Meta: metaOf(node), LabelsAndAnnotations: inv.keptOf(node)}
-	_, n.Instance = kube.Provider(node)
+	n.Zone, n.Instance = kube.Provider(node)
+	n.Zone = cmp.Or(node.Labels[corev1.LabelTopologyZone], n.Zone)
 	for _, taint := range node.Spec.Taints {
 		if taint.Key == corev1.TaintNodeOutOfService {
 			n.OutOfService = append(n.OutOfService, taint)
