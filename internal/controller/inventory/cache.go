@@ -3,8 +3,11 @@ package inventory
 import (
 	"context"
 	"fmt"
+	"hash/maphash"
 	"iter"
 	"reflect"
+	"slices"
+	"strconv"
 	"sync/atomic"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -22,8 +25,12 @@ import (
 	"github.com/cleat/cleat/internal/kube"
 )
 
-// pageSize bounds how many whole objects are in memory while a cache fills.
-const pageSize = 250
+const (
+	// pageSize bounds how many whole objects are in memory while a cache fills.
+	pageSize = 250
+	// indexBuckets leaves a look-up about ten objects to go through at 10,000 volumes.
+	indexBuckets = 1024
+)
 
 // Meta is what every summary has.
 type Meta struct {
@@ -34,7 +41,7 @@ type Meta struct {
 }
 
 func metaOf(o metav1.Object) Meta {
-	return Meta{o.GetNamespace(), o.GetName(), o.GetUID(), o.GetResourceVersion(), o.GetDeletionTimestamp() != nil}
+	return Meta{intern(o.GetNamespace()), o.GetName(), o.GetUID(), o.GetResourceVersion(), o.GetDeletionTimestamp() != nil}
 }
 
 // ObjectMeta names the object, which is enough to patch it or to put an Event on it.
@@ -228,13 +235,20 @@ func each[T Summary](objects []any) iter.Seq[*T] {
 }
 
 // index adds an index, before the cache runs, and returns its look-up.
+//
+// The informer keeps a set for each key, and a set of one is larger than the summary in it. So keys share buckets.
 func (c *Cache[T]) index(name string, keys func(*T) []string) func(key string) iter.Seq[*T] {
-	utilruntime.Must(c.informer.AddIndexers(cache.Indexers{name: func(object any) ([]string, error) {
-		return keys(unwrap[T](object)), nil
+	seed := maphash.MakeSeed()
+	bucket := func(key string) string { return strconv.FormatUint(maphash.String(seed, key)%indexBuckets, 36) }
+	utilruntime.Must(c.informer.AddIndexers(cache.Indexers{name: func(object any) (buckets []string, _ error) {
+		for _, key := range keys(unwrap[T](object)) {
+			buckets = append(buckets, bucket(key))
+		}
+		return buckets, nil
 	}}))
 	return func(key string) iter.Seq[*T] {
-		objects, _ := c.informer.GetIndexer().ByIndex(name, key) // fails only for an unknown index
-		return each[T](objects)
+		objects, _ := c.informer.GetIndexer().ByIndex(name, bucket(key)) // fails only for an unknown index
+		return each[T](slices.DeleteFunc(objects, func(object any) bool { return !slices.Contains(keys(unwrap[T](object)), key) }))
 	}
 }
 

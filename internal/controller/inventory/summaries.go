@@ -42,7 +42,7 @@ func (inv *Inventory) VolumeOf(pv *corev1.PersistentVolume) Volume {
 		return v
 	}
 	if ref := pv.Spec.ClaimRef; ref != nil {
-		v.Claim = volume.Claim{Namespace: ref.Namespace, Name: ref.Name}
+		v.Claim = volume.Claim{Namespace: intern(ref.Namespace), Name: ref.Name}
 	}
 	v.HasFinalizer = slices.Contains(pv.Finalizers, inv.Driver().AttacherFinalizer())
 	v.Unmigrated = pv.Spec.CSI == nil && pv.Annotations["pv.kubernetes.io/migrated-to"] != volume.DriverName
@@ -71,7 +71,7 @@ type Claim struct {
 func (inv *Inventory) claimOf(claim *corev1.PersistentVolumeClaim) Claim {
 	return Claim{
 		Meta: metaOf(claim), LabelsAndAnnotations: inv.keptOf(claim), VolumeName: claim.Spec.VolumeName, Resize: resizestatus.ProgressOf(claim),
-		Class: ptr.Deref(claim.Spec.StorageClassName, ""), Block: ptr.Deref(claim.Spec.VolumeMode, "") == corev1.PersistentVolumeBlock,
+		Class: intern(ptr.Deref(claim.Spec.StorageClassName, "")), Block: ptr.Deref(claim.Spec.VolumeMode, "") == corev1.PersistentVolumeBlock,
 	}
 }
 
