@@ -56,6 +56,7 @@ make_cleat() {
   mv "$work/cleat.tar" "$archive"
   echo "$sources" >"$archive.sources"
   buildah rmi localhost/cleat:e2e >/dev/null
+  buildah rm --all >/dev/null # what an interrupted build left would fail the pruning
   buildah rmi --prune >/dev/null
 }
 
