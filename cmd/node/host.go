@@ -4,10 +4,14 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/spf13/pflag"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/server"
 	"github.com/cleat/cleat/pkg/host"
 )
@@ -24,6 +28,14 @@ func addHostFlags(fs *pflag.FlagSet, c *host.Config) {
 }
 
 func newHost(o options, p *server.Process) (*host.Host, error) {
+	// host.Config would take a zero for its default.
+	switch {
+	case o.host.MaxFormats < 1:
+		return nil, fmt.Errorf("--max-concurrent-formats=%d is not valid: use 1 or more", o.host.MaxFormats)
+	case o.host.DeviceWait <= 0:
+		return nil, fmt.Errorf("--device-wait=%s is not valid: use a positive time, such as %s", o.host.DeviceWait, host.DefaultDeviceWait)
+	}
+	o.host.StateDir, o.host.MountPointPrefix = strings.TrimSpace(o.host.StateDir), strings.TrimSpace(o.host.MountPointPrefix)
 	if o.host.StateDir == "" {
 		socket := server.SocketPath(o.Endpoint)
 		if socket == "" {
@@ -31,6 +43,9 @@ func newHost(o options, p *server.Process) (*host.Host, error) {
 		}
 		o.host.StateDir = filepath.Join(filepath.Dir(socket), "state")
 	}
-	o.host.Log = p.Log
+	if o.Driver.IsTrial() && slices.Contains(strings.Split(o.host.StateDir, "/"), keys.DriverName) {
+		return nil, fmt.Errorf("the state directory %s is in that of %s: give a trial its own --endpoint and --state-dir, in a directory named %s", o.host.StateDir, keys.DriverName, o.Driver)
+	}
+	o.host.Log, o.host.DriverName = p.Log, o.Driver.String()
 	return host.New(o.host)
 }

@@ -5,6 +5,8 @@ package main
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -12,6 +14,7 @@ import (
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/node"
 	"github.com/cleat/cleat/internal/node/lifecycle"
+	"github.com/cleat/cleat/internal/node/trial"
 	"github.com/cleat/cleat/internal/server"
 	"github.com/cleat/cleat/internal/server/instance"
 	"github.com/cleat/cleat/pkg/volume"
@@ -24,8 +27,8 @@ type cluster struct {
 	node   string
 }
 
-func findCluster(kubeconfig string, p *server.Process) (*cluster, error) {
-	config, err := kube.Config(kubeconfig, program)
+func findCluster(o server.Options, p *server.Process) (*cluster, error) {
+	config, err := kube.Config(o.Kubeconfig, program)
 	switch {
 	case errors.Is(err, kube.ErrAbsent):
 		p.Log.Info("running without Kubernetes")
@@ -40,6 +43,7 @@ func findCluster(kubeconfig string, p *server.Process) (*cluster, error) {
 	if err != nil {
 		return nil, err
 	}
+	client.Driver = o.Driver
 	return &cluster{Process: p, client: client, node: instance.NodeName()}, nil
 }
 
@@ -47,9 +51,21 @@ func (c *cluster) getNode(ctx context.Context, name string) (*corev1.Node, error
 	return kube.Get(ctx, c.client.Nodes, name)
 }
 
+// isAttachedHere also counts the other driver's volumes during a trial, since countOtherDriver allows for them.
 func (c *cluster) isAttachedHere(ctx context.Context, id volume.ID) (bool, error) {
-	attachment, err := kube.Find(ctx, c.client.Attachments, kube.AttachmentName(keys.Driver{}, id, c.node))
-	return attachment != nil, err
+	for _, driver := range slices.Compact([]keys.Driver{c.client.Driver, {}}) {
+		attachment, err := kube.Find(ctx, c.client.Attachments, kube.AttachmentName(driver, id, c.node))
+		if attachment != nil || err != nil {
+			return attachment != nil, err
+		}
+	}
+	return false, nil
+}
+
+func (c *cluster) countOtherDriver(ctx context.Context) (int, error) {
+	handles, err := trial.OtherVolumes(ctx, c.client, c.node)
+	// A node-local volume came with the instance, and is among those that are reserved.
+	return len(slices.DeleteFunc(handles, func(h volume.ID) bool { return strings.HasPrefix(string(h), volume.LocalPrefix) })), err
 }
 
 func (c *cluster) preStop(ctx context.Context) error {

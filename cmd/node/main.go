@@ -18,6 +18,7 @@ import (
 	"github.com/cleat/cleat/internal/node/lifecycle"
 	"github.com/cleat/cleat/internal/node/resize"
 	"github.com/cleat/cleat/internal/node/stats"
+	"github.com/cleat/cleat/internal/node/trial"
 	"github.com/cleat/cleat/internal/server"
 	"github.com/cleat/cleat/pkg/driver"
 	"github.com/cleat/cleat/pkg/host"
@@ -36,6 +37,7 @@ func features() []node.Feature {
 		new(lifecycle.Feature),
 		new(resize.Feature),
 		new(stats.Feature),
+		new(trial.Feature),
 	}
 }
 
@@ -78,7 +80,7 @@ func run(ctx context.Context, command string, o options) error {
 	if err != nil {
 		return err
 	}
-	cluster, err := findCluster(o.Kubeconfig, p)
+	cluster, err := findCluster(o.Options, p)
 	if err != nil {
 		return err
 	}
@@ -93,7 +95,7 @@ func run(ctx context.Context, command string, o options) error {
 }
 
 func assemble(ctx context.Context, o options, p *server.Process, cluster *cluster) (_ server.Plugin, err error) {
-	env := node.Env{Log: p.Log, Metrics: p.Metrics}
+	env := node.Env{Driver: o.Driver, Log: p.Log, Metrics: p.Metrics}
 	if env.Info, err = newInfo(o, p, cluster); err != nil {
 		return server.Plugin{}, err
 	}
@@ -129,8 +131,9 @@ func assemble(ctx context.Context, o options, p *server.Process, cluster *cluste
 
 func newInfo(o options, p *server.Process, cluster *cluster) (*info.Provider, error) {
 	o.info.Instance.Sources, o.info.Log, o.info.Metrics = o.MetadataSources, p.Log, p.Metrics
+	o.info.Trial = o.Driver.IsTrial()
 	if cluster != nil {
-		o.info.Instance.GetNode, o.info.IsAttached = cluster.getNode, cluster.isAttachedHere
+		o.info.Instance.GetNode, o.info.IsAttached, o.info.CountOtherDriver = cluster.getNode, cluster.isAttachedHere, cluster.countOtherDriver
 	}
 	return info.New(o.info)
 }

@@ -25,14 +25,19 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	kubelet "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/testutil/testenv"
 )
 
 const (
 	taintedNode = `{"apiVersion":"v1","kind":"Node",
 		"metadata":{"name":"worker","uid":"u","labels":{"node.kubernetes.io/instance-type":"m7i.large"}},
-		"spec":{"providerID":"aws:///us-east-1b/i-0123456789abcdef0","taints":[{"key":"ebs.csi.aws.com/agent-not-ready","effect":"NoExecute"}]}}`
-	registeredCSINode = `{"apiVersion":"storage.k8s.io/v1","kind":"CSINode","spec":{"drivers":[{"name":"ebs.csi.aws.com","allocatable":{"count":30}}]}}`
+		"spec":{"providerID":"aws:///us-east-1b/i-0123456789abcdef0","taints":[{"key":"ebs.csi.aws.com/agent-not-ready","effect":"NoExecute"},
+			{"key":"cleat-trial.ebs.csi.aws.com/agent-not-ready","effect":"NoExecute"}]},
+		"status":{"volumesAttached":[{"name":"kubernetes.io/csi/ebs.csi.aws.com^vol-0123456789abcdef0"},
+			{"name":"kubernetes.io/csi/ebs.csi.aws.com^local-ebs://dev/xvdbz"},{"name":"kubernetes.io/csi/cleat-trial.ebs.csi.aws.com^vol-0123456789abcdef1"}]}}`
+	registeredCSINode = `{"apiVersion":"storage.k8s.io/v1","kind":"CSINode","spec":{"drivers":[{"name":"ebs.csi.aws.com","allocatable":{"count":30}},
+		{"name":"cleat-trial.ebs.csi.aws.com","allocatable":{"count":2}}]}}`
 )
 
 func serve(t *testing.T, handler http.HandlerFunc) string {
@@ -110,11 +115,20 @@ func isolate(t *testing.T) (string, *atomic.Int32) {
 }
 
 func TestJoinsTheClusterWhileIMDSIsSilent(t *testing.T) {
+	joinCluster(t, keys.DriverName, 30, 0)
+}
+
+// Of the 30 slots, the other driver has one.
+func TestATrialJoinsUnderItsOwnName(t *testing.T) {
+	joinCluster(t, keys.TrialDriverName, 29, 1, "--driver-name="+keys.TrialDriverName, "--trial-volumes=100")
+}
+
+func joinCluster(t *testing.T, driver string, limit int64, taintIndex int, args ...string) {
 	dir, imdsRequests := isolate(t)
 	socket, kubeconfig := filepath.Join(dir, "csi.sock"), filepath.Join(dir, "kubeconfig")
 	patches := serveAPI(t, kubeconfig)
-	o := parse(t, "--endpoint=unix://"+socket, "--kubeconfig="+kubeconfig, "--reserved-volume-attachments=2",
-		"--kubelet-registration-path="+socket, "--plugin-registration-path="+dir, "--windows-host-process=false", "--v=2")
+	o := parse(t, append(args, "--endpoint=unix://"+socket, "--kubeconfig="+kubeconfig, "--reserved-volume-attachments=2",
+		"--kubelet-registration-path="+socket, "--plugin-registration-path="+dir, "--windows-host-process=false", "--v=2")...)
 
 	ctx, cancel := context.WithCancel(t.Context())
 	var running sync.WaitGroup
@@ -127,15 +141,15 @@ func TestJoinsTheClusterWhileIMDSIsSilent(t *testing.T) {
 	defer running.Wait()
 	defer cancel()
 
-	registrar := kubelet.NewRegistrationClient(dial(t, filepath.Join(dir, "ebs.csi.aws.com-reg.sock")))
+	registrar := kubelet.NewRegistrationClient(dial(t, filepath.Join(dir, driver+"-reg.sock")))
 	plugin, err := registrar.GetInfo(ctx, &kubelet.InfoRequest{})
-	if err != nil {
-		t.Fatal(err)
+	if err != nil || plugin.GetName() != driver {
+		t.Fatalf("got %v, %v", plugin, err)
 	}
 	node := csi.NewNodeClient(dial(t, plugin.GetEndpoint()))
 	for range 3 {
 		info, err := node.NodeGetInfo(ctx, &csi.NodeGetInfoRequest{})
-		if err != nil || info.GetNodeId() != "i-0123456789abcdef0" || info.GetMaxVolumesPerNode() != 30 ||
+		if err != nil || info.GetNodeId() != "i-0123456789abcdef0" || info.GetMaxVolumesPerNode() != limit ||
 			info.GetAccessibleTopology().GetSegments()["topology.kubernetes.io/zone"] != "us-east-1b" {
 			t.Fatalf("got %v, %v", info, err)
 		}
@@ -146,7 +160,7 @@ func TestJoinsTheClusterWhileIMDSIsSilent(t *testing.T) {
 	if _, err := registrar.NotifyRegistrationStatus(ctx, &kubelet.RegistrationStatus{PluginRegistered: true}); err != nil {
 		t.Fatal(err)
 	}
-	if patch := <-patches; !strings.Contains(patch, `{"op":"remove","path":"/spec/taints/0"}`) {
+	if patch := <-patches; strings.Count(patch, "remove") != 1 || !strings.Contains(patch, fmt.Sprintf(`{"op":"remove","path":"/spec/taints/%d"}`, taintIndex)) {
 		t.Errorf("the patch is %s", patch)
 	}
 }
@@ -157,9 +171,15 @@ func TestBadSettingsStopTheStart(t *testing.T) {
 	serveAPI(t, kubeconfig)
 	t.Setenv("DISABLE_TAINT_WATCHER", "perhaps")
 	for want, args := range map[string][]string{
-		"--state-dir is required":  {"node", "--endpoint=tcp://127.0.0.1:0"},
-		"DISABLE_TAINT_WATCHER":    {"node", "--endpoint=" + dir + "/csi.sock", "--kubeconfig=" + kubeconfig},
-		"needs the Kubernetes API": {preStopHook},
+		"--state-dir is required":         {"node", "--endpoint=tcp://127.0.0.1:0"},
+		"DISABLE_TAINT_WATCHER":           {"node", "--endpoint=" + dir + "/csi.sock", "--kubeconfig=" + kubeconfig},
+		"needs the Kubernetes API":        {preStopHook},
+		"--max-concurrent-formats=0":      {"node", "--max-concurrent-formats=0", "--endpoint=" + dir + "/csi.sock"},
+		"--device-wait=0s":                {"node", "--device-wait=0", "--endpoint=" + dir + "/csi.sock"},
+		"--trial-volumes=0":               {"node", "--trial-volumes=0", "--endpoint=" + dir + "/csi.sock"},
+		"give a trial its own --endpoint": {"node", "--driver-name=" + keys.TrialDriverName, "--endpoint=" + dir + "/plugins/ebs.csi.aws.com/csi.sock"},
+		"whose socket a trial would replace": {"node", "--driver-name=" + keys.TrialDriverName, "--endpoint=" + dir + "/csi.sock",
+			"--plugin-registration-path=" + dir, "--kubelet-registration-path=" + dir + "/plugins/ebs.csi.aws.com/csi.sock"},
 	} {
 		if err := run(t.Context(), args[0], parse(t, args[1:]...)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%v: got %v, want %q", args, err, want)

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/tools/record"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/node/info"
 	"github.com/cleat/cleat/internal/server"
@@ -32,6 +33,7 @@ type Feature interface {
 
 // Env is what features work with.
 type Env struct {
+	Driver  keys.Driver
 	Log     *slog.Logger
 	Metrics prometheus.Registerer
 	Host    *host.Host

@@ -24,6 +24,11 @@ type mountRequest interface {
 	GetPublishContext() map[string]string
 }
 
+// ParseStage reads a request as NodeStageVolume does.
+func ParseStage(req *csi.NodeStageVolumeRequest) (host.StageRequest, error) {
+	return parseStage(keys.CleanID[volume.ID](req.GetVolumeId()), req)
+}
+
 func parseStage(handle volume.ID, req mountRequest) (host.StageRequest, error) {
 	published := req.GetPublishContext()
 	source := host.Source{

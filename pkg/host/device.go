@@ -37,16 +37,23 @@ type device struct {
 func (h *Host) waitForDevice(ctx context.Context, s Source) (*device, error) {
 	var d *device
 	err := poll(ctx, h.config.DeviceWait, func() (err error) {
-		if d, err = h.disks.open(s); err != nil {
-			return err
-		}
-		if err = h.checkNotOtherVolume(d.devNode, s.ID); err != nil {
-			d.close()
-		}
+		d, err = h.openDevice(s)
 		return err
 	})
 	if err != nil {
 		return nil, notReady(s.ID, err)
+	}
+	return d, nil
+}
+
+func (h *Host) openDevice(s Source) (*device, error) {
+	d, err := h.disks.open(s)
+	if err != nil {
+		return nil, err
+	}
+	if err := h.checkNotOtherVolume(d.devNode, s.ID); err != nil {
+		d.close()
+		return nil, err
 	}
 	return d, nil
 }

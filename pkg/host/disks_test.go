@@ -161,6 +161,17 @@ func TestNeverDestroyData_OnXenANameThatPassedToAnotherVolume(t *testing.T) {
 	next.wantMounted()
 }
 
+func TestNeverDestroyData_OnXenANameThatPassedToTheOtherDriver(t *testing.T) {
+	m := newMachine(t, asTrial).withSysfs()
+	m.write(m.path("sys/hypervisor/type"), "xen\n")
+	gone, theirs := m.newDisk("", smallDisk), m.newDisk(volume.Ext4, smallDisk)
+	theirs.list("xvdf")
+	m.must(errors.Join(os.Remove(gone.link()), os.Remove(theirs.link())))
+	m.run("mkfs.ext4", "-q", theirs.path)
+	m.peerStages(theirs)
+	m.wantError(gone.stage(devicePath(theirs.path)), volume.Unavailable, volume.DeviceNotReady, "mounted as "+string(theirs.id))
+}
+
 func TestALateDeviceIsWaitedFor(t *testing.T) {
 	m := newMachine(t, longDeviceWait)
 	d := m.newDisk(volume.Ext4, smallDisk)

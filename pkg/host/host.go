@@ -24,6 +24,8 @@ type Config struct {
 	// StateDir keeps the records of unfinished work. It must outlive the process and a reboot.
 	StateDir string
 	Log      *slog.Logger
+	// DriverName is the CSI driver whose mounts these are. The default is volume.DriverName.
+	DriverName string
 	// OldestKernel is the oldest Linux, such as "5.10", that must mount what is formatted here.
 	OldestKernel string
 	// LegacyXFS formats XFS for kernels older than 5.10, as aws-ebs-csi-driver's flag does.
@@ -58,9 +60,9 @@ type Host struct {
 	// memoryLimit is the container's, or 0 if it has none. It can change while the plugin runs.
 	memoryLimit func() int64
 
-	volumes             keyed.Mutex[volume.ID]
-	jobs                *jobs
-	healthChecks, thaws singleflight.Group
+	volumes                    keyed.Mutex[volume.ID]
+	jobs                       *jobs
+	healthChecks, thaws, plans singleflight.Group
 	// unpublishing holds the targets, as kubelet names them, from their first Unpublish until one succeeds.
 	unpublishing sync.Map
 }
@@ -75,7 +77,7 @@ func New(c Config) (*Host, error) {
 	case c.DeviceWait < 0:
 		return nil, fmt.Errorf("the wait for a device is %s: use a positive time", c.DeviceWait)
 	}
-	c.DeviceWait = cmp.Or(c.DeviceWait, DefaultDeviceWait)
+	c.DeviceWait, c.DriverName = cmp.Or(c.DeviceWait, DefaultDeviceWait), cmp.Or(c.DriverName, volume.DriverName)
 	kernel, err := minKernel(cmp.Or(c.OldestKernel, DefaultOldestKernel))
 	if err != nil {
 		return nil, err

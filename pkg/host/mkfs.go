@@ -39,14 +39,16 @@ func minKernel(oldest string) (version, error) {
 	if !ok || !kernel.atLeast(version{4, 14}) {
 		return version{}, fmt.Errorf("the oldest kernel cannot be %q: use a version from 4.14 on, such as %s", oldest, DefaultOldestKernel)
 	}
-	var name unix.Utsname
-	if err := unix.Uname(&name); err != nil {
-		return version{}, err
-	}
-	if running, ok := parseVersion(unix.ByteSliceToString(name.Release[:])); ok && kernel.atLeast(running) {
+	if running, ok := runningKernel(); ok && kernel.atLeast(running) {
 		return running, nil
 	}
 	return kernel, nil
+}
+
+func runningKernel() (version, bool) {
+	var name unix.Utsname
+	_ = unix.Uname(&name) // It fails only on a bad pointer.
+	return parseVersion(unix.ByteSliceToString(name.Release[:]))
 }
 
 // mkfsCommand returns the command without its device argument. It lists the features, because newer tools

@@ -42,6 +42,8 @@ func (r StageRequest) clean() (_ StageRequest, err error) {
 	return r, err
 }
 
+const readOnlyIsNotFormatted = "A read-only volume is never formatted: use it read-write once"
+
 // Stage mounts the volume at the staging path. It formats a disk that is blank, and grows a filesystem
 // that is smaller than its disk. For a block volume it only waits for the disk.
 func (h *Host) Stage(ctx context.Context, r StageRequest) error {
@@ -65,7 +67,7 @@ func (h *Host) Stage(ctx context.Context, r StageRequest) error {
 
 		noFormat := ""
 		if r.ReadOnly {
-			noFormat = "A read-only volume is never formatted: use it read-write once"
+			noFormat = readOnlyIsNotFormatted
 		}
 		m, err := h.stage(ctx, d, r, noFormat)
 		if err != nil {

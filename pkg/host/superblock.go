@@ -38,9 +38,14 @@ type superblock struct {
 	// size is how much of the device the filesystem covers, and slack how much more it may be unable to use.
 	size, slack int64
 
+	// features are those that a kernel must know in order to mount the filesystem read-write.
+	features features
+
 	// The rest is for ext alone.
 	blockBytes int64
 	hasErrors  bool
+	// onlyUnclean says that hasErrors has no other cause than the mark of a mounted filesystem with no journal.
+	onlyUnclean bool
 	// journalMap is the journal inode's block map or extent tree.
 	journalMap []byte
 }
@@ -116,13 +121,15 @@ func parseExt(b []byte) (superblock, bool) {
 	inodeTable, descriptors := inodesPerGroup*int64(le.Uint16(b[0x58:])), (int64(blocks)/blocksPerGroup+1)*64
 	reserved := int64(le.Uint16(b[0xCE:])) * blockBytes
 	return superblock{
-		family:     volume.Ext4,
-		uuid:       formatUUID(b[0x68:]),
-		size:       int64(blocks) * blockBytes,
-		slack:      inodeTable + descriptors + reserved + mib,
-		blockBytes: blockBytes,
-		hasErrors:  le.Uint16(b[0x3A:])&(stateClean|stateErrors) != stateClean,
-		journalMap: b[0x10C : 0x10C+60],
+		family:      volume.Ext4,
+		uuid:        formatUUID(b[0x68:]),
+		size:        int64(blocks) * blockBytes,
+		slack:       inodeTable + descriptors + reserved + mib,
+		blockBytes:  blockBytes,
+		hasErrors:   le.Uint16(b[0x3A:])&(stateClean|stateErrors) != stateClean,
+		onlyUnclean: le.Uint16(b[0x3A:])&(stateClean|stateErrors) == 0,
+		features:    features{incompat: uint64(le.Uint32(b[0x60:])), roCompat: uint64(le.Uint32(b[0x64:]))},
+		journalMap:  b[0x10C : 0x10C+60],
 	}, true
 }
 
@@ -131,7 +138,11 @@ func parseXFS(b []byte) (superblock, bool) {
 	if string(b[:4]) != "XFSB" || b[120] > 16 || be.Uint32(b[4:]) != 1<<b[120] {
 		return superblock{}, false
 	}
-	return superblock{family: volume.XFS, uuid: formatUUID(b[32:]), unfinished: b[126] != 0}, true
+	sb := superblock{family: volume.XFS, uuid: formatUUID(b[32:]), unfinished: b[126] != 0}
+	if be.Uint16(b[100:])&0xF == 5 { // Version 4 has no such fields.
+		sb.features = features{incompat: uint64(be.Uint32(b[216:])), roCompat: uint64(be.Uint32(b[212:]))}
+	}
+	return sb, true
 }
 
 // parseBtrfs reads struct btrfs_super_block.
@@ -146,6 +157,7 @@ func parseBtrfs(b []byte) (superblock, bool) {
 		unfinished: magic[0] == '!',
 		size:       int64(min(le.Uint64(b[0xD1:]), maxFilesystemBytes)),
 		slack:      mib,
+		features:   features{incompat: le.Uint64(b[0xBC:]), roCompat: le.Uint64(b[0xB4:])},
 	}, true
 }
 

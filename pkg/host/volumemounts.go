@@ -21,6 +21,8 @@ type volumeMount struct {
 	published bool
 	// recorded is set if Cleat made the mount, or has taken it over.
 	recorded bool
+	// byPrefix is set if only Config.MountPointPrefix claims the mount, which may then be anyone's.
+	byPrefix bool
 }
 
 func (h *Host) volumeMounts(table mountTable) []volumeMount {
@@ -51,37 +53,44 @@ func (h *Host) targetsOf(table mountTable, handle volume.ID) (paths []string) {
 }
 
 // volumeMountOf finds a mount's volume: by Cleat's record, else by kubelet's, else by the configured prefix.
+// Only the prefix claims a mount that kubelet has made through another driver, and never for a trial.
 func (h *Host) volumeMountOf(m mountPoint) (volumeMount, bool) {
-	if record, ok := h.state.mount(m.path); ok {
-		return volumeMount{m, record.Handle, record.ID, record.Published, true}, true
-	}
-	if handle, published, ok := readVolData(m.path); ok {
-		return volumeMount{m, handle, h.sourceAt(handle, m.path).ID, published, false}, true
+	data, byKubelet := readVolData(m.path)
+	switch record, recorded := h.state.mount(m.path); {
+	case byKubelet && data.Driver != h.config.DriverName:
+		if h.config.DriverName != volume.DriverName {
+			return volumeMount{}, false
+		}
+	case recorded:
+		return volumeMount{mountPoint: m, handle: record.Handle, id: record.ID, published: record.Published, recorded: true}, true
+	case byKubelet:
+		return volumeMount{mountPoint: m, handle: data.Handle, id: h.sourceAt(data.Handle, m.path).ID, published: data.published}, true
 	}
 	if prefix := h.config.MountPointPrefix; prefix != "" && strings.HasPrefix(m.path, prefix) && (m.root == "/" || m.fsType == "devtmpfs") {
 		if owners := h.disks.owners(h.disks.backingOf(m).number); len(owners) == 1 && owners[0].Valid() {
-			return volumeMount{mountPoint: m, handle: owners[0], id: owners[0]}, true
+			return volumeMount{mountPoint: m, handle: owners[0], id: owners[0], byPrefix: true}, true
 		}
 	}
 	return volumeMount{}, false
 }
 
-// readVolData reads the file that kubelet keeps beside each CSI mount, whichever driver made it.
-func readVolData(path string) (handle volume.ID, published, ok bool) {
+// volData is the file that kubelet keeps beside each CSI mount, whichever driver made it.
+type volData struct {
+	Driver    string    `json:"driverName"`
+	Handle    volume.ID `json:"volumeHandle"`
+	published bool
+}
+
+func readVolData(path string) (data volData, ok bool) {
 	dir, name := filepath.Dir(path), filepath.Base(path)
 	if devices, pv, isBlock := strings.Cut(dir, "/volumeDevices/publish/"); isBlock {
 		dir = filepath.Join(devices, "volumeDevices", pv, "data")
 	} else if name != "globalmount" && name != "mount" {
-		return "", false, false
+		return data, false
 	}
-	var data struct {
-		Driver string `json:"driverName"`
-		Handle string `json:"volumeHandle"`
-	}
-	if !load(filepath.Join(dir, "vol_data.json"), &data) || data.Driver != volume.DriverName {
-		return "", false, false
-	}
-	return keys.CleanID[volume.ID](data.Handle), name != "globalmount", true
+	ok = load(filepath.Join(dir, "vol_data.json"), &data) && data.Driver != ""
+	data.Handle, data.published = keys.CleanID[volume.ID](string(data.Handle)), name != "globalmount"
+	return data, ok
 }
 
 // checkNotOtherVolume checks a disk that was found only by its Xen name. The next volume to be
@@ -94,13 +103,27 @@ func (h *Host) checkNotOtherVolume(disk devNode, id volume.ID) error {
 	if err != nil {
 		return err
 	}
-	for _, p := range h.volumeMounts(table) {
-		b := h.disks.backingOf(p.mountPoint)
-		if p.id != "" && p.id != id && b.entire && !b.gone && h.disks.whole(b.number) == h.disks.whole(disk.number) {
-			return fmt.Errorf("%w; %s is mounted as %s and was left alone", errNoDisk, disk.path, p.id)
+	for _, m := range table {
+		mounted := h.volumeAt(m)
+		if mounted == "" || mounted == id {
+			continue
+		}
+		if b := h.disks.backingOf(m); b.entire && !b.gone && h.disks.whole(b.number) == h.disks.whole(disk.number) {
+			return fmt.Errorf("%w; %s is mounted as %s and was left alone", errNoDisk, disk.path, mounted)
 		}
 	}
 	return nil
+}
+
+// volumeAt returns the EBS volume of a mount, whichever driver made it, or "". Two drivers share a node's device names.
+func (h *Host) volumeAt(m mountPoint) volume.ID {
+	if p, ok := h.volumeMountOf(m); ok {
+		return p.id
+	}
+	if data, ok := readVolData(m.path); ok && data.Handle.Valid() {
+		return data.Handle
+	}
+	return ""
 }
 
 // mountOf returns the volume's mount at a path, or NotFound.

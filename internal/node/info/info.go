@@ -32,18 +32,23 @@ const firstRetry, lastRetry = time.Second, 10 * time.Second
 // Config is what a Provider needs. Set the flags with AddFlags.
 type Config struct {
 	Instance instance.Config
-	// IsAttached reports whether a volume has a VolumeAttachment of this driver on this node. It is nil without Kubernetes.
+	// IsAttached reports whether a volume has a VolumeAttachment on this node. It is nil without Kubernetes.
 	IsAttached func(context.Context, volume.ID) (bool, error)
-	Log        *slog.Logger
-	Metrics    prometheus.Registerer
+	// Trial is set if another driver uses the same slots. CountOtherDriver, which is nil without Kubernetes, says how many.
+	Trial            bool
+	CountOtherDriver func(context.Context) (int, error)
+	Log              *slog.Logger
+	Metrics          prometheus.Registerer
 
-	limit limitConfig
+	limit        limitConfig
+	trialVolumes int
 }
 
 // AddFlags declares the flags of the attach limit.
 func (c *Config) AddFlags(fs *pflag.FlagSet) {
 	fs.IntVar(&c.limit.fixed, "volume-attach-limit", unset, "CSI volumes that this node can hold; 0 for no limit, -1 to work it out")
 	fs.IntVar(&c.limit.reserved, "reserved-volume-attachments", unset, "attachments kept for the root and other volumes that are not CSI's; -1 to count them")
+	fs.IntVar(&c.trialVolumes, "trial-volumes", defaultTrialVolumes, "the most volumes that a trial puts on this node; the other driver does not know of them")
 	fs.Func("instance-type-limits", "`TYPE=MAXIMUM[:shared],...` EBS attachments of instance types, in place of the built-in figures", c.limit.types.add)
 }
 
@@ -51,8 +56,10 @@ func (c *Config) AddFlags(fs *pflag.FlagSet) {
 type Provider struct {
 	sources instance.Sources
 	counter *counter
-	log     *slog.Logger
-	limit   prometheus.Gauge
+	// trial is nil unless this is one.
+	trial *trialShare
+	log   *slog.Logger
+	limit prometheus.Gauge
 
 	tried      chan struct{} // closed after the first attempt
 	identified chan struct{} // closed after the successful one
@@ -77,7 +84,14 @@ func New(c Config) (*Provider, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newProvider(sources, counter, c.Log, c.Metrics), nil
+	if c.trialVolumes < 1 {
+		return nil, fmt.Errorf("--trial-volumes=%d is not valid: use 1 or more", c.trialVolumes)
+	}
+	p := newProvider(sources, counter, c.Log, c.Metrics)
+	if c.Trial {
+		p.trial = &trialShare{most: c.trialVolumes, countOther: c.CountOtherDriver, log: c.Log}
+	}
+	return p, nil
 }
 
 func newProvider(sources instance.Sources, counter *counter, log *slog.Logger, metrics prometheus.Registerer) *Provider {
@@ -136,7 +150,7 @@ func (p *Provider) WaitForInstance(ctx context.Context) (volume.InstanceID, erro
 func (p *Provider) Ready() error { return p.state.Load().err }
 
 // Unlimited reports whether the operator has turned the attach limit off.
-func (p *Provider) Unlimited() bool { return p.counter.config.fixed == 0 }
+func (p *Provider) Unlimited() bool { return p.counter.config.fixed == 0 && p.trial == nil }
 
 // Info answers NodeGetInfo. It waits only for Run's first attempt.
 func (p *Provider) Info(ctx context.Context) (driver.NodeInfo, error) {
@@ -149,6 +163,9 @@ func (p *Provider) Info(ctx context.Context) (driver.NodeInfo, error) {
 		return driver.NodeInfo{}, volume.Unavailable.Errorf("%w", s.err)
 	}
 	limit := p.counter.limit(ctx, s.instance.Type, s.devices)
+	if p.trial != nil {
+		limit = p.trial.of(ctx, limit)
+	}
 	p.limit.Set(float64(limit))
 	return driver.NodeInfo{Instance: s.instance.ID, Topology: s.topology, MaxVolumes: int64(limit)}, nil
 }

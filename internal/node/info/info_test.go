@@ -83,7 +83,8 @@ func TestANodeThatMayBeOnAnOutpostSaysSo(t *testing.T) {
 	} {
 		var log strings.Builder
 		p, err := New(Config{
-			Log: slog.New(slog.NewTextHandler(&log, nil)), limit: limitConfig{fixed: 1, reserved: unset},
+			trialVolumes: defaultTrialVolumes,
+			Log:          slog.New(slog.NewTextHandler(&log, nil)), limit: limitConfig{fixed: 1, reserved: unset},
 			Instance: instance.Config{Sources: []string{"kubernetes"}, GetNode: func(context.Context, string) (*corev1.Node, error) {
 				return &corev1.Node{ObjectMeta: metav1.ObjectMeta{Labels: labels}, Spec: corev1.NodeSpec{ProviderID: "aws:///us-west-2a/i-0123456789abcdef0"}}, nil
 			}},

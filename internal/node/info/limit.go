@@ -33,7 +33,7 @@ type limitConfig struct {
 	types typeLimits
 	// sys is the machine's /sys.
 	sys fs.FS
-	// isOurs reports whether a volume has a VolumeAttachment of this driver on this node. It is nil without Kubernetes.
+	// isOurs reports whether a volume has a VolumeAttachment on this node. It is nil without Kubernetes.
 	isOurs func(context.Context, volume.ID) (bool, error)
 	log    *slog.Logger
 }

@@ -34,7 +34,7 @@ func (f *Feature) AddFlags(fs *pflag.FlagSet) {
 func (f *Feature) Setup(env node.Env) (node.Parts, error) {
 	parts := node.Parts{Ready: env.Info.Ready}
 	if f.endpoint != "" {
-		r, err := newRegistrar(f.directory, cmp.Or(server.SocketPath(f.endpoint), f.endpoint), env.Log, env.Metrics)
+		r, err := newRegistrar(env.Driver, f.directory, cmp.Or(server.SocketPath(f.endpoint), f.endpoint), env.Log, env.Metrics)
 		if err != nil {
 			return parts, err
 		}

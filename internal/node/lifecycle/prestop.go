@@ -15,7 +15,6 @@ import (
 
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/sleep"
-	"github.com/cleat/cleat/pkg/volume"
 )
 
 const (
@@ -91,7 +90,7 @@ func attachments(ctx context.Context, client *kube.Client, nodeName string) (nam
 			return nil, err
 		}
 		for _, attachment := range page.Items {
-			if attachment.Spec.NodeName == nodeName && attachment.Spec.Attacher == volume.DriverName {
+			if attachment.Spec.NodeName == nodeName && attachment.Spec.Attacher == client.Driver.String() {
 				names = append(names, attachment.Name)
 			}
 		}

@@ -52,6 +52,18 @@ func TestNodeThatStaysIsNotHeldUp(t *testing.T) {
 	})
 }
 
+func TestATrialWaitsForItsOwnVolumesAlone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ours := attachment("a", kubetest.Trial().String(), "worker")
+		api := kubetest.New(t, namedNode("worker", corev1.TaintNodeUnschedulable), ours, attachment("b", volume.DriverName, "worker"))
+		api.Client.Driver = kubetest.Trial()
+		done := startPreStop(t, api)
+		wantWaiting(t, done, true)
+		api.Delete(ours)
+		wantWaiting(t, done, false)
+	})
+}
+
 func TestNodeThatLeavesWaitsForItsVolumes(t *testing.T) {
 	for name, n := range map[string]*corev1.Node{
 		"drained":       namedNode("worker", "node.kubernetes.io/unschedulable"),

@@ -18,8 +18,8 @@ import (
 	"google.golang.org/grpc"
 	kubelet "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/server"
-	"github.com/cleat/cleat/pkg/volume"
 )
 
 type timing struct {
@@ -34,6 +34,7 @@ type timing struct {
 // Kubelet registers the plugin behind each socket in its registry directory, when it starts and when a socket
 // appears. So the plugin asks for another attempt by creating its socket again.
 type registrar struct {
+	driver   keys.Driver
 	socket   string
 	endpoint string
 	log      *slog.Logger
@@ -43,15 +44,19 @@ type registrar struct {
 }
 
 // newRegistrar returns a registrar that serves in directory. endpoint is the CSI socket as kubelet sees it.
-func newRegistrar(directory, endpoint string, log *slog.Logger, metrics prometheus.Registerer) (*registrar, error) {
+func newRegistrar(driver keys.Driver, directory, endpoint string, log *slog.Logger, metrics prometheus.Registerer) (*registrar, error) {
 	if !filepath.IsAbs(endpoint) {
 		return nil, fmt.Errorf("--kubelet-registration-path=%q is not an absolute path: give the CSI socket's path on the host", endpoint)
+	}
+	if driver.IsTrial() && filepath.Base(filepath.Dir(endpoint)) == keys.DriverName {
+		return nil, fmt.Errorf("--kubelet-registration-path=%q is in the directory of %s, whose socket a trial would replace: use a directory named %s", endpoint, keys.DriverName, driver)
 	}
 	if info, err := os.Stat(directory); err != nil || !info.IsDir() {
 		return nil, fmt.Errorf("--plugin-registration-path=%q is not a directory: mount kubelet's plugins_registry there", directory)
 	}
 	r := &registrar{
-		socket:   filepath.Join(directory, volume.DriverName+"-reg.sock"),
+		driver:   driver,
+		socket:   filepath.Join(directory, driver.String()+"-reg.sock"),
 		endpoint: endpoint,
 		log:      log,
 		timing:   timing{check: time.Second, timeout: time.Minute, firstRetry: time.Second, lastRetry: 30 * time.Second},
@@ -107,7 +112,7 @@ func (r *registrar) attempt(ctx context.Context) (registered bool, problem error
 		return false, fmt.Errorf("another process serves %s: stop the other node plugin or its registrar", r.socket)
 	}
 	statuses := make(chan error)
-	ours, stop, err := r.serve(&registrationService{endpoint: r.endpoint, statuses: statuses})
+	ours, stop, err := r.serve(&registrationService{driver: r.driver, endpoint: r.endpoint, statuses: statuses})
 	if err != nil {
 		return false, fmt.Errorf("making the registration socket: %w", err)
 	}
@@ -178,12 +183,13 @@ func (r *registrar) servedByAnother(ctx context.Context) bool {
 
 type registrationService struct {
 	kubelet.UnimplementedRegistrationServer
+	driver   keys.Driver
 	endpoint string
 	statuses chan<- error
 }
 
 func (s *registrationService) GetInfo(context.Context, *kubelet.InfoRequest) (*kubelet.PluginInfo, error) {
-	return &kubelet.PluginInfo{Type: kubelet.CSIPlugin, Name: volume.DriverName, Endpoint: s.endpoint, SupportedVersions: []string{"1.0.0"}}, nil
+	return &kubelet.PluginInfo{Type: kubelet.CSIPlugin, Name: s.driver.String(), Endpoint: s.endpoint, SupportedVersions: []string{"1.0.0"}}, nil
 }
 
 func (s *registrationService) NotifyRegistrationStatus(ctx context.Context, status *kubelet.RegistrationStatus) (*kubelet.RegistrationStatusResponse, error) {

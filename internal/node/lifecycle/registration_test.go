@@ -19,6 +19,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	kubelet "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/server"
 )
 
@@ -35,7 +36,7 @@ func registry(t *testing.T) string {
 }
 
 func startRegistrar(t *testing.T, dir string, timeout time.Duration) (r *registrar, stop func()) {
-	r, err := newRegistrar(dir, endpoint, slog.New(slog.DiscardHandler), prometheus.NewRegistry())
+	r, err := newRegistrar(keys.Driver{}, dir, endpoint, slog.New(slog.DiscardHandler), prometheus.NewRegistry())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -204,7 +205,7 @@ func TestBadPathsNameTheirFlag(t *testing.T) {
 		"--kubelet-registration-path": {dir, "csi.sock"},
 		"--plugin-registration-path":  {dir + "/missing", endpoint},
 	} {
-		if _, err := newRegistrar(paths[0], paths[1], nil, nil); err == nil || !strings.Contains(err.Error(), flag) {
+		if _, err := newRegistrar(keys.Driver{}, paths[0], paths[1], nil, nil); err == nil || !strings.Contains(err.Error(), flag) {
 			t.Errorf("got %v, want %s", err, flag)
 		}
 	}

@@ -19,7 +19,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 
-	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/sleep"
 )
@@ -77,7 +76,7 @@ func (r taintRemover) watch(ctx context.Context) error {
 				return nil
 			case event.Type == watch.Error:
 				return apierrors.FromObject(event.Object)
-			case node != nil && tainted(node):
+			case node != nil && r.tainted(node):
 				r.removeWhenReady(ctx)
 			}
 		}
@@ -107,18 +106,18 @@ func (r taintRemover) remove(ctx context.Context) error {
 		return nil
 	case err != nil:
 		return err
-	case !tainted(node):
+	case !r.tainted(node):
 		return nil
 	}
 	csiNode, err := kube.Get(ctx, r.Client.CSINodes, r.Node)
 	if err != nil {
 		return err
 	}
-	driver := kube.NodeDriver(keys.Driver{}, csiNode)
+	driver := kube.NodeDriver(r.Client.Driver, csiNode)
 	if driver == nil || !r.Unlimited && (driver.Allocatable == nil || driver.Allocatable.Count == nil) {
 		return errors.New("CSINode does not show the driver's attach limit yet")
 	}
-	patch, err := removal(node)
+	patch, err := removal(node, r.taint())
 	if err != nil {
 		return err
 	}
@@ -127,17 +126,19 @@ func (r taintRemover) remove(ctx context.Context) error {
 	if _, err := r.Client.Nodes.Patch(ctx, r.Node, types.JSONPatchType, patch, metav1.PatchOptions{}); err != nil {
 		return fmt.Errorf("patching the Node: %w", err)
 	}
-	r.Log.Info("removed the start-up taint", "taint", keys.StartupTaint)
+	r.Log.Info("removed the start-up taint", "taint", r.taint())
 	return nil
 }
 
-func tainted(node *corev1.Node) bool {
-	return slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == keys.StartupTaint })
+func (r taintRemover) taint() string { return r.Client.Driver.StartupTaint() }
+
+func (r taintRemover) tainted(node *corev1.Node) bool {
+	return slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == r.taint() })
 }
 
 // removal returns a patch that tests each entry before it removes it, so it fails if the list has changed.
 // A resourceVersion guard would also fail on unrelated writes, and a new Node gets many.
-func removal(node *corev1.Node) ([]byte, error) {
+func removal(node *corev1.Node, key string) ([]byte, error) {
 	type operation struct {
 		Op    string `json:"op"`
 		Path  string `json:"path"`
@@ -145,8 +146,8 @@ func removal(node *corev1.Node) ([]byte, error) {
 	}
 	patch := []operation{{"test", "/metadata/uid", string(node.UID)}}
 	for i, taint := range slices.Backward(node.Spec.Taints) {
-		if path := fmt.Sprintf("/spec/taints/%d", i); taint.Key == keys.StartupTaint {
-			patch = append(patch, operation{"test", path + "/key", keys.StartupTaint}, operation{"remove", path, ""})
+		if path := fmt.Sprintf("/spec/taints/%d", i); taint.Key == key {
+			patch = append(patch, operation{"test", path + "/key", key}, operation{"remove", path, ""})
 		}
 	}
 	return json.Marshal(patch)
