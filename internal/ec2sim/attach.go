@@ -18,6 +18,7 @@ var deviceSyntax = regexp.MustCompile(`^/dev/(sd[a-z]|sda[12]|xvd[a-z]|xvd[a-c][
 
 // putAttachment records an attachment on both its volume and its instance. A Detached one is taken out.
 func (s *Sim) putAttachment(a Attachment) {
+	a.Zone, a.Plugged = s.instance(a.InstanceID).Zone, a.Plugged || a.State == Attached
 	replace := func(list []Attachment) []Attachment {
 		list = slices.Clone(list)
 		i := slices.IndexFunc(list, func(b Attachment) bool { return b.VolumeID == a.VolumeID && b.InstanceID == a.InstanceID })
@@ -45,6 +46,10 @@ func (s *Sim) putAttachment(a Attachment) {
 func (s *Sim) endAttachment(a Attachment) {
 	s.supersede(a)
 	s.disks.unplug(a)
+	delete(s.meta[a.VolumeID].unfenced, a.InstanceID)
+	if v := s.volume(a.VolumeID); a.Trim && v.GiB == 1 && s.settings.Quirks.TrimmedReadsNoise && len(v.Attachments) == 1 {
+		s.disks.fillHoles(v, s.random("noise", v.ID))
+	}
 	a.State = Detached
 	s.putAttachment(a)
 }
@@ -64,6 +69,7 @@ func (s *Sim) attachVolume(r *request) *Error {
 	}
 	inst := s.instance(r.get("InstanceId"))
 	a := Attachment{VolumeID: v.ID, InstanceID: inst.ID, State: Attaching, Device: r.get("Device"), Card: r.number("EbsCardIndex"), Started: s.now}
+	a.Zone, a.Trim = inst.Zone, v.TrimOnAttach
 	if err := s.checkAttach(v, inst, a); err != nil {
 		return err
 	}
@@ -74,12 +80,13 @@ func (s *Sim) attachVolume(r *request) *Error {
 	}
 	stuck := r.fault.Stall || full || slices.Contains(s.stuckNames[inst.ID], a.Device)
 	s.putAttachment(a)
-	writeAttachment(&r.out, a, false, time.Millisecond)
+	s.writeAttachment(&r.out, a, false, time.Millisecond)
 	superseded := s.supersede(a)
 	if stuck {
 		return nil
 	}
-	s.finishAfter(WorkAttach, v.ID, s.drawDuration(s.settings.Latency.Attach, WorkAttach, v.ID), func() {
+	stalled := func() bool { return s.stalled(WorkAttach, v.ID) || s.isCutOff(a.Zone) }
+	s.finishUnless(stalled, s.drawDuration(s.settings.Latency.Attach, WorkAttach, v.ID), func() {
 		switch {
 		case superseded():
 		case r.fault.FailWork || s.keyIsBad(v.KMSKey):
@@ -88,6 +95,9 @@ func (s *Sim) attachVolume(r *request) *Error {
 			a.State = Attached
 			s.putAttachment(a)
 			s.syncDevices(inst.ID)
+			if v := s.volume(v.ID); s.settings.Quirks.AttachFailsOver && a.Zone == v.StandbyZone && len(v.Attachments) == 1 {
+				_ = s.failOverUnasked(v.ID) // A volume that cannot fail over stays.
+			}
 		}
 	})
 	return nil
@@ -104,9 +114,9 @@ func (s *Sim) checkAttach(v Volume, inst Instance, a Attachment) *Error {
 		return invalidValue("Value (%s) for parameter device is invalid. %[1]s is not a valid EBS device name.", a.Device)
 	case inst.State != Running && inst.State != Stopped:
 		return refuse(s.settings.Quirks.NotRunningCode, "Instance '%s' is not 'running'.", inst.ID)
-	case v.Zone != inst.Zone || v.OutpostARN != inst.OutpostARN:
+	case !s.attachableIn(v, inst.Zone) || v.OutpostARN != inst.OutpostARN:
 		return refuse("InvalidVolume.ZoneMismatch", "The volume '%s' is not in the same availability zone as instance '%s'", v.ID, inst.ID)
-	case v.Attachment(inst.ID).State != Detached, len(v.Attachments) > 0 && !v.MultiAttach:
+	case v.Attachment(inst.ID).State != Detached, s.takenFor(v, inst.Zone):
 		return refuse("VolumeInUse", "%s is already attached to an instance", v.ID)
 	case v.State != Available && v.State != InUse:
 		return refuse("IncorrectState", "%s is not 'available'.", v.ID)
@@ -154,7 +164,7 @@ func (s *Sim) detachVolume(r *request) *Error {
 		return notFound(instanceID)
 	case len(v.Attachments) == 0:
 		return refuse("IncorrectState", "Volume '%s' is in the '%s' state.", v.ID, v.State)
-	case instanceID == "" && v.MultiAttach:
+	case instanceID == "" && (v.MultiAttach || len(v.Attachments) > 1):
 		return missingParameter("InstanceId")
 	}
 	a := v.Attachment(cmp.Or(instanceID, v.Attachments[0].InstanceID))
@@ -172,7 +182,7 @@ func (s *Sim) detachVolume(r *request) *Error {
 	default:
 		a = s.startDetach(a, force, r.fault.Stall)
 	}
-	writeAttachment(&r.out, a, false, time.Second)
+	s.writeAttachment(&r.out, a, false, time.Second)
 	return nil
 }
 
@@ -183,6 +193,10 @@ func (s *Sim) startDetach(a Attachment, force, stall bool) Attachment {
 	var try func()
 	try = func() {
 		if superseded() {
+			return
+		}
+		if s.isCutOff(a.Zone) {
+			s.stalledWork = append(s.stalledWork, try)
 			return
 		}
 		stalled, inUse := s.stalled(WorkDetach, a.VolumeID), s.disks.inUse(a)
@@ -221,6 +235,21 @@ func (s *Sim) syncDevices(instanceID string) {
 			s.disks.unplug(a)
 		case a.State == Attached && !v.Root:
 			s.disks.plug(a, v, inst.DevDir, s.types[inst.Type].Xen)
+			s.syncFences(v)
+		}
+	}
+}
+
+// syncFences makes the I/O of a volume's devices fail where EBS would not take it. The old writer is fenced first.
+func (s *Sim) syncFences(v Volume) {
+	if !s.disks.enabled() {
+		return
+	}
+	for _, fenced := range []bool{true, false} {
+		for _, a := range v.Attachments {
+			if s.takesIO(v, a) != fenced {
+				s.disks.setFenced(a, fenced)
+			}
 		}
 	}
 }

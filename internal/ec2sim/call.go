@@ -23,7 +23,8 @@ type Call struct {
 	UserAgent string
 	// Params are as on the wire, such as "VolumeId" or "Filter.1.Value.2".
 	Params url.Values
-	// Resources are the ids that the call names, in parameters or filters. The id of what it created comes first.
+	// Resources are the ids that the call names, in parameters or filters. The id of what it created comes first,
+	// and the volumes that it selected by instance come last.
 	Resources []string
 	// Start is its arrival and End its answer, zero while in flight. Handled is when EC2 acted on it or refused it.
 	Start, Handled, End time.Time
@@ -67,7 +68,7 @@ type Fault struct {
 	// Stall leaves the work that this call starts unfinished for ever. A stalled attach can still be detached.
 	Stall bool
 	// FailWork makes the work that this call starts fail: a volume or snapshot ends in error, a modification in failed,
-	// and an attach comes undone.
+	// and an attach or a failover comes undone. Of a group of snapshots, the last to finish fails.
 	FailWork bool
 }
 
@@ -221,7 +222,7 @@ func (s *Sim) process(ctx context.Context, r *request, latency time.Duration) (a
 	if fault.After || fault.Code == "" && fault.Body == nil {
 		err = s.handle(r)
 	}
-	if fault.After && !s.applyFault(ctx, fault) || !s.sleep(ctx, latency-latency/2) {
+	if fault.After && !s.applyFault(ctx, fault) || !s.sleep(ctx, r.replyDelay+latency-latency/2) {
 		return reply{}, false
 	}
 	if fault.Body != nil {
@@ -275,6 +276,7 @@ var actions = map[string]func(*Sim, *request) *Error{
 	"AttachVolume":                 (*Sim).attachVolume,
 	"CopyVolumes":                  (*Sim).copyVolumes,
 	"CreateSnapshot":               (*Sim).createSnapshot,
+	"CreateSnapshots":              (*Sim).createSnapshots,
 	"CreateTags":                   (*Sim).createTags,
 	"CreateVolume":                 (*Sim).createVolume,
 	"DeleteSnapshot":               (*Sim).deleteSnapshot,
@@ -290,6 +292,7 @@ var actions = map[string]func(*Sim, *request) *Error{
 	"DescribeVolumesModifications": (*Sim).describeModifications,
 	"DetachVolume":                 (*Sim).detachVolume,
 	"EnableFastSnapshotRestores":   (*Sim).enableFastRestores,
+	"FailoverVolumes":              (*Sim).failoverVolumes,
 	"LockSnapshot":                 (*Sim).lockSnapshot,
 	"ModifyVolume":                 (*Sim).modifyVolume,
 	"UnlockSnapshot":               (*Sim).unlockSnapshot,
@@ -302,6 +305,7 @@ func (s *Sim) handle(r *request) *Error {
 	err := s.dispatch(r)
 	call := &s.calls[r.serial]
 	call.Handled, call.Applied = s.now, err == nil && !isRead(r.action) && !r.changedNothing
+	call.Resources = append(slices.Clip(call.Resources), r.reached...)
 	if r.created != "" {
 		call.Resources = append([]string{r.created}, call.Resources...)
 	}
@@ -327,7 +331,7 @@ func (s *Sim) dispatch(r *request) *Error {
 		return err
 	}
 	if r.flag("DryRun") {
-		return cmp.Or(checkDryRun(r), refuse("DryRunOperation", "Request would have succeeded, but DryRun flag is set."))
+		return cmp.Or(s.checkDryRun(r), refuse("DryRunOperation", "Request would have succeeded, but DryRun flag is set."))
 	}
 	r.asOf = s.now
 	if isRead(r.action) || s.settings.Quirks.StaleMutations {

@@ -49,6 +49,9 @@ func (s *Sim) withQuirks(v Volume, at time.Time) Volume {
 	if s.settings.Quirks.NewValuesEarly && v.Modification.State == Modifying {
 		v.Shape = v.Modification.To
 	}
+	if s.settings.Quirks.FailoverShownEarly && v.FailingOver {
+		v.Zone, v.StandbyZone = v.StandbyZone, v.Zone
+	}
 	lingers := s.settings.Quirks.DetachedLingers
 	if lingers == 0 {
 		return v
@@ -82,16 +85,19 @@ func (s *Sim) writeVolume(w *xmlWriter, v Volume, createTimePrecision time.Durat
 	w.flag("encrypted", v.Encrypted)
 	w.optionalText("kmsKeyId", v.KMSKey)
 	w.flag("multiAttachEnabled", v.MultiAttach)
+	w.text("trimOnAttach", enabled(v.TrimOnAttach))
+	s.writeMultiAZ(w, "multiAvailabilityZoneConfiguration", v.StandbyZone)
 	if v.FastRestored {
 		w.flag("fastRestored", true)
 	}
-	writeSet(w, "attachmentSet", v.Attachments, func(a Attachment) { writeAttachment(w, a, v.Root, time.Second) })
+	writeSet(w, "attachmentSet", v.Attachments, func(a Attachment) { s.writeAttachment(w, a, v.Root, time.Second) })
 	w.tags(v.Tags)
 }
 
-func writeAttachment(w *xmlWriter, a Attachment, root bool, precision time.Duration) {
+func (s *Sim) writeAttachment(w *xmlWriter, a Attachment, root bool, precision time.Duration) {
 	w.text("instanceId", a.InstanceID)
 	w.text("device", a.Device)
+	s.writeZone(w, a.Zone)
 	writeAttachedVolume(w, a, root, precision)
 }
 
@@ -101,6 +107,7 @@ func writeAttachedVolume(w *xmlWriter, a Attachment, root bool, precision time.D
 	w.truncatedTime("attachTime", a.Started, precision)
 	w.flag("deleteOnTermination", root)
 	w.number("ebsCardIndex", a.Card)
+	w.text("trimState", enabled(a.Trim))
 }
 
 var modificationFields = fields[Volume]{
@@ -124,7 +131,7 @@ func (s *Sim) describeModifications(r *request) *Error {
 			return refuse("InvalidVolumeModification.NotFound", "Modification for volume '%s' does not exist.", id)
 		}
 	}
-	writeSet(&r.out, "volumeModificationSet", volumes, func(v Volume) { writeModification(&r.out, v, r.asOf) })
+	writeSet(&r.out, "volumeModificationSet", volumes, func(v Volume) { s.writeModification(&r.out, v, r.asOf) })
 	return nil
 }
 
@@ -149,7 +156,7 @@ func (s *Sim) describeAllModifications(r *request, l listing[Volume]) *Error {
 		records = append(records, slices.DeleteFunc(s.modificationsOf(v, r.asOf), func(v Volume) bool { return !matches(v) })...)
 	}
 	s.random("order", r.action).Shuffle(len(records), func(i, j int) { records[i], records[j] = records[j], records[i] })
-	writeSet(&r.out, "volumeModificationSet", records, func(v Volume) { writeModification(&r.out, v, r.asOf) })
+	writeSet(&r.out, "volumeModificationSet", records, func(v Volume) { s.writeModification(&r.out, v, r.asOf) })
 	return err
 }
 
@@ -170,7 +177,7 @@ func (s *Sim) modificationsOf(v Volume, at time.Time) []Volume {
 	return versions
 }
 
-func writeModification(w *xmlWriter, v Volume, at time.Time) {
+func (s *Sim) writeModification(w *xmlWriter, v Volume, at time.Time) {
 	m := v.Modification
 	w.text("volumeId", v.ID)
 	w.text("modificationState", string(m.State))
@@ -190,6 +197,8 @@ func writeModification(w *xmlWriter, v Volume, at time.Time) {
 	w.number("progress", progress)
 	writeShape(w, "original", m.From)
 	writeShape(w, "target", m.To)
+	s.writeMultiAZ(w, "original"+multiAZConfiguration, m.FromStandby)
+	s.writeMultiAZ(w, "target"+multiAZConfiguration, m.ToStandby)
 }
 
 func writeShape(w *xmlWriter, prefix string, shape Shape) {
@@ -198,76 +207,7 @@ func writeShape(w *xmlWriter, prefix string, shape Shape) {
 	w.optionalNumber(prefix+"Iops", shape.IOPS)
 	w.optionalNumber(prefix+"Throughput", shape.Throughput)
 	w.flag(prefix+"MultiAttachEnabled", shape.MultiAttach)
-}
-
-// statusFields has no volume-id, because DescribeVolumeStatus documents no such filter.
-var statusFields = fields[Volume]{
-	"availability-zone":    volumeFields["availability-zone"],
-	"volume-status.status": func(v Volume) []string { return one(health(v)) },
-}
-
-func health(v Volume) string {
-	switch {
-	case v.Impaired:
-		return "impaired"
-	case v.Initializing && v.State != Creating:
-		return "warning"
-	default:
-		return "ok"
-	}
-}
-
-func (s *Sim) describeVolumeStatus(r *request) *Error {
-	l := s.volumeListing(1000, statusFields)
-	l.pagesBeforeFilters = true
-	volumes, err := l.list(s, r, r.asOf)
-	w := &r.out
-	writeSet(w, "volumeStatusSet", volumes, func(v Volume) {
-		w.text("volumeId", v.ID)
-		s.writeZone(w, v.Zone)
-		past, known := s.volumes.byID[v.ID].asOf(r.asOf.Add(-s.settings.StatusLag))
-		if known {
-			s.writeStatus(w, past)
-		} else {
-			w.element("volumeStatus", func() { w.text("status", "insufficient-data") })
-		}
-	})
-	return err
-}
-
-func (s *Sim) writeStatus(w *xmlWriter, v Volume) {
-	enabled, performance, initialization := "passed", "not-applicable", "completed"
-	if v.State == InUse && volumeTypes[v.Type].maxIOPS != 0 {
-		performance = "normal"
-	}
-	if v.Impaired {
-		enabled = "failed"
-	}
-	showsInitialization := !s.settings.Quirks.OldRestoresLackInitialization
-	if v.Initializing && showsInitialization {
-		initialization = "initializing"
-		w.element("initializationStatusDetails", func() {
-			kind := "default"
-			if v.SourceVolumeID != "" {
-				kind = "volume-copy"
-			} else if v.InitializationRate != 0 {
-				kind = "provisioned-rate"
-			}
-			w.text("initializationType", kind)
-			w.number("progress", 0)
-		})
-	}
-	w.element("volumeStatus", func() {
-		w.text("status", health(v))
-		details := [][2]string{{"io-enabled", enabled}, {"io-performance", performance}}
-		if showsInitialization {
-			details = append(details, [2]string{"initialization-state", initialization})
-		}
-		writeSet(w, "details", details, func(detail [2]string) {
-			w.text("name", detail[0])
-			w.text("status", detail[1])
-		})
-	})
+	w.text(prefix+"TrimOnAttach", enabled(shape.TrimOnAttach))
 }
 
 var snapshotFields = fields[Snapshot]{
@@ -291,7 +231,7 @@ func (s *Sim) describeSnapshots(r *request) *Error {
 			return len(owners) == 0 || slices.Contains(owners, snap.Owner) || snap.Owner == Account && slices.Contains(owners, "self")
 		},
 	}.list(s, r, r.asOf)
-	writeSet(&r.out, "snapshotSet", snapshots, func(snap Snapshot) { writeSnapshot(&r.out, snap) })
+	writeSet(&r.out, "snapshotSet", snapshots, func(snap Snapshot) { writeSnapshot(&r.out, snap, "status") })
 	return err
 }
 
@@ -309,10 +249,11 @@ func (s *Sim) describeLocks(r *request) *Error {
 	return err
 }
 
-func writeSnapshot(w *xmlWriter, snap Snapshot) {
+// writeSnapshot takes the name of the state's element, which CreateSnapshots spells differently.
+func writeSnapshot(w *xmlWriter, snap Snapshot, state string) {
 	w.text("snapshotId", snap.ID)
 	w.text("volumeId", snap.VolumeID)
-	w.text("status", string(snap.State))
+	w.text(state, string(snap.State))
 	progress := "0%"
 	if snap.State == Completed {
 		progress = "100%"

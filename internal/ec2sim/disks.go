@@ -24,7 +24,8 @@ type deviceKey struct{ volumeID, instanceID string }
 type device struct {
 	loop *loopDevice
 	// paths are the nodes and links made for it, its own node first.
-	paths []string
+	paths              []string
+	fenced, everFenced bool
 }
 
 func newDisks(dir string) *disks {
@@ -65,7 +66,11 @@ func (d *disks) withFile(v Volume, use func(*os.File) error) error {
 	return use(file)
 }
 
-func (d *disks) addNoise(v Volume, random *rand.Rand) {
+// extent is a part of a file.
+type extent struct{ start, end int64 }
+
+// fillHoles writes noise wherever a disk holds nothing.
+func (d *disks) fillHoles(v Volume, random *rand.Rand) {
 	if !d.enabled() {
 		return
 	}
@@ -75,9 +80,14 @@ func (d *disks) addNoise(v Volume, random *rand.Rand) {
 	}
 	noise := make([]byte, 16<<20)
 	_, _ = rand.NewChaCha8(seed).Read(noise)
-	d.report("writing noise to", v.ID, d.withFile(v, func(file *os.File) (err error) {
-		for left := int64(v.GiB) << 30; left > 0 && err == nil; left -= int64(len(noise)) {
-			_, err = file.Write(noise)
+	d.report("writing noise to", v.ID, d.withFile(v, func(file *os.File) error {
+		size, at := int64(v.GiB)<<30, int64(0)
+		found, err := extents(file)
+		for _, data := range append(found, extent{size, size}) {
+			for ; at < data.start && err == nil; at += int64(len(noise)) {
+				_, err = file.WriteAt(noise[:min(int64(len(noise)), data.start-at)], at)
+			}
+			at = data.end
 		}
 		return err
 	}))
@@ -93,15 +103,34 @@ func (d *disks) devicesOf(volumeID string) []*device {
 	return found
 }
 
-func (d *disks) copy(from, to string) {
-	if !d.files[from] {
-		return
+// copy gives each value of copies the data that its key has, all as of one moment.
+func (d *disks) copy(copies map[string]string) {
+	paths := map[string]string{}
+	for from, to := range copies {
+		if !d.files[from] {
+			continue
+		}
+		for _, dev := range d.devicesOf(from) {
+			d.report("flushing", from, dev.flush())
+		}
+		paths[d.path(from)], d.files[to] = d.path(to), true
 	}
-	for _, dev := range d.devicesOf(from) {
-		d.report("flushing", from, dev.loop.flush())
+	d.report("copying", "disks", copyFiles(paths))
+}
+
+// flush writes out what the instance has cached of the raw device. A fenced one has nowhere to write it.
+func (dev *device) flush() error {
+	if err := dev.loop.flush(); !dev.everFenced {
+		return err
 	}
-	d.files[to] = true
-	d.report("copying", from, copySparse(d.path(from), d.path(to)))
+	return nil
+}
+
+func (d *disks) setFenced(a Attachment, fenced bool) {
+	if dev := d.devices[deviceKey{a.VolumeID, a.InstanceID}]; dev != nil && dev.fenced != fenced {
+		dev.fenced, dev.everFenced = fenced, true
+		d.report("fencing", a.VolumeID, dev.loop.setFenced(fenced))
+	}
 }
 
 func (d *disks) grow(v Volume) {
@@ -129,6 +158,9 @@ func (d *disks) plug(a Attachment, v Volume, devDir string, xen bool) {
 		}
 		dev := &device{loop: loop}
 		d.devices[key] = dev
+		if err := loop.setDiscard(a.Trim); err != nil {
+			return err
+		}
 		if xen {
 			return dev.makeNodes(devDir, filepath.Base(xenName(a.Device)), "", "")
 		}
@@ -194,10 +226,17 @@ func (d *disks) unplug(a Attachment) {
 	if dev == nil {
 		return
 	}
-	if dev.loop.inUse() && len(d.devicesOf(a.VolumeID)) == 1 {
-		// A mounted loop device cannot be removed. Its user keeps the old file, and the volume continues in a copy.
-		path := d.path(a.VolumeID)
-		d.report("force-detaching", a.VolumeID, errors.Join(copySparse(path, path+".new"), os.Rename(path+".new", path)))
+	// A mounted loop device cannot be removed.
+	switch {
+	case dev.fenced || !dev.loop.inUse():
+	case len(d.devicesOf(a.VolumeID)) > 1:
+		d.setFenced(a, true)
+	default:
+		// Its user keeps the old file, and the volume continues in a copy.
+		next := a.VolumeID + ".new"
+		d.copy(map[string]string{a.VolumeID: next})
+		delete(d.files, next)
+		d.report("force-detaching", a.VolumeID, os.Rename(d.path(next), d.path(a.VolumeID)))
 	}
 	d.release(key)
 }
@@ -209,7 +248,7 @@ func (d *disks) release(key deviceKey) {
 		// The directory may have gone with the process that it belonged to.
 		_ = os.Remove(path)
 	}
-	d.report("detaching", key.volumeID, dev.loop.close())
+	d.report("detaching", key.volumeID, errors.Join(dev.flush(), dev.loop.close()))
 }
 
 func (d *disks) close() error {

@@ -101,7 +101,7 @@ func (s *Sim) authorize(r *request) *Error {
 	return nil
 }
 
-var createdResource = map[string]string{"CreateVolume": "vol-", "CopyVolumes": "vol-", "CreateSnapshot": "snap-"}
+var createdResource = map[string]string{"CreateVolume": "vol-", "CopyVolumes": "vol-", "CreateSnapshot": "snap-", "CreateSnapshots": "snap-"}
 
 func (s *Sim) accesses(r *request) []access {
 	action := "ec2:" + r.action
@@ -119,7 +119,7 @@ func (s *Sim) accesses(r *request) []access {
 		}
 		tags = nil // They are the new resource's, and say nothing about its source.
 	}
-	for _, id := range r.resources() {
+	for _, id := range append(r.resources(), s.selectedByInstance(r)...) {
 		a := s.newAccess(action, s.resourceARN(id, id)).withRequestTags(tags)
 		resourceTags, exists := s.tagsOf(id)
 		a.missing = !exists
@@ -130,6 +130,26 @@ func (s *Sim) accesses(r *request) []access {
 		accesses = append(accesses, a)
 	}
 	return accesses
+}
+
+// selectedByInstance returns the volumes that a call needs permission for although it does not name them.
+func (s *Sim) selectedByInstance(r *request) (ids []string) {
+	var volumes []Volume
+	switch {
+	case r.action == "FailoverVolumes":
+		volumes = s.activeMultiAZVolumes(s.instance(r.get("InstanceId")))
+	case r.action != "CreateSnapshots":
+	case s.settings.Quirks.AuthorizesExcluded:
+		for _, a := range s.instance(r.get(groupInstance)).Attachments {
+			ids = append(ids, a.VolumeID)
+		}
+	default:
+		volumes = s.groupMembers(r)
+	}
+	for _, v := range volumes {
+		ids = append(ids, v.ID)
+	}
+	return ids
 }
 
 func (s *Sim) newAccess(action, resource string) access {

@@ -21,7 +21,12 @@ type InstanceType struct {
 	Xen           bool
 	// Cards share the Attachments evenly. Zero means one.
 	Cards int
+	// Baseline and Maximum are what all of an instance's volumes can do together. They default to those of m5.large.
+	Baseline, Maximum EBSLimits
 }
+
+// EBSLimits are an instance's limits for EBS.
+type EBSLimits struct{ IOPS, Mbps int }
 
 var builtInTypes = []InstanceType{
 	{Name: "m5.large", Attachments: 27},
@@ -105,6 +110,11 @@ func (s *Sim) updateInstance(id string, change func(*Instance)) {
 		}
 	}
 	s.syncDevices(id)
+	for _, a := range inst.Attachments {
+		if v := s.volume(a.VolumeID); !slices.Equal(v.Writers, s.writers(v)) {
+			s.putVolume(v)
+		}
+	}
 	if inst.State != old.State && (inst.State == Terminated || inst.State == Deleted) {
 		s.detachAll(inst)
 	}
@@ -151,12 +161,12 @@ func (s *Sim) describeInstances(r *request) *Error {
 	writeSet(w, "reservationSet", instances, func(inst Instance) {
 		w.text("reservationId", "r"+strings.TrimPrefix(inst.ID, "i"))
 		w.text("ownerId", Account)
-		writeSet(w, "instancesSet", []Instance{inst}, func(inst Instance) { s.writeInstance(w, inst) })
+		writeSet(w, "instancesSet", []Instance{inst}, func(inst Instance) { s.writeInstance(w, inst, r.asOf) })
 	})
 	return err
 }
 
-func (s *Sim) writeInstance(w *xmlWriter, inst Instance) {
+func (s *Sim) writeInstance(w *xmlWriter, inst Instance, asOf time.Time) {
 	w.text("instanceId", inst.ID)
 	w.text("instanceType", inst.Type)
 	w.element("instanceState", func() {
@@ -181,7 +191,11 @@ func (s *Sim) writeInstance(w *xmlWriter, inst Instance) {
 	}
 	writeSet(w, "blockDeviceMapping", inst.Attachments, func(a Attachment) {
 		w.text("deviceName", a.Device)
-		w.element("ebs", func() { writeAttachedVolume(w, a, a.Device == rootDevice, time.Second) })
+		w.element("ebs", func() {
+			writeAttachedVolume(w, a, a.Device == rootDevice, time.Second)
+			v, _ := s.volumes.byID[a.VolumeID].asOf(asOf)
+			s.writeMultiAZ(w, "multiAvailabilityZoneConfiguration", v.StandbyZone)
+		})
 	})
 	writeSet(w, "networkInterfaceSet", upTo(inst.NetworkInterfaces), func(i int) {
 		w.text("networkInterfaceId", fmt.Sprintf("eni-%.15s%02x", strings.TrimPrefix(inst.ID, "i-"), i))
@@ -225,6 +239,12 @@ func (s *Sim) describeInstanceTypes(r *request) *Error {
 	return nil
 }
 
+func (l EBSLimits) write(w *xmlWriter, prefix string) {
+	w.number(prefix+"Iops", l.IOPS)
+	w.number(prefix+"BandwidthInMbps", l.Mbps)
+	w.text(prefix+"ThroughputInMBps", fmt.Sprint(float64(l.Mbps)/8))
+}
+
 func writeInstanceType(w *xmlWriter, t InstanceType) {
 	hypervisor, nvme, limit, metal := "nitro", "required", "shared", strings.Contains(t.Name, ".metal")
 	if t.Xen {
@@ -240,6 +260,10 @@ func writeInstanceType(w *xmlWriter, t InstanceType) {
 	}
 	w.element("ebsInfo", func() {
 		w.text("nvmeSupport", nvme)
+		w.element("ebsOptimizedInfo", func() {
+			cmp.Or(t.Baseline, EBSLimits{IOPS: 3600, Mbps: 650}).write(w, "baseline")
+			cmp.Or(t.Maximum, EBSLimits{IOPS: 18750, Mbps: 4750}).write(w, "maximum")
+		})
 		w.number("maximumEbsAttachments", t.Attachments)
 		w.text("attachmentLimitType", limit)
 		w.number("maximumEbsCards", max(1, t.Cards))

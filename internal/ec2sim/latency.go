@@ -66,16 +66,19 @@ type Latency struct {
 	Optimize   Distribution // optimizing to completed
 	Snapshot   Distribution // pending to completed
 	Initialize Distribution // available to initialized, for restores and copies
+	Failover   Distribution // accepted to the zones swapped
+	CatchUp    Distribution // catching-up to in-sync
 }
 
 // TypicalLatency is the model that the benchmark uses: requests take 30-80 ms, a create has a median of 1.5 s and a p99
-// of 4 s, and attach, detach, modify, delete and snapshot take 1-4 s.
+// of 4 s, and attach, detach, modify, delete and snapshot take 1-4 s. A failover, and a standby's catching up, take 2-5 s.
 func TypicalLatency() Latency {
 	seconds := Uniform(time.Second, 4*time.Second)
 	return Latency{
 		Request: Uniform(30*time.Millisecond, 80*time.Millisecond),
 		Create:  LogNormal(1500*time.Millisecond, 4*time.Second),
 		Attach:  seconds, Detach: seconds, Modify: seconds, Delete: seconds, Snapshot: seconds,
+		Failover: Uniform(2*time.Second, 5*time.Second), CatchUp: Uniform(2*time.Second, 5*time.Second),
 	}
 }
 
@@ -108,7 +111,7 @@ func (l Latency) Scale(factor float64) Latency {
 	for action, d := range l.RequestByAction {
 		l.RequestByAction[action] = d.Scale(factor)
 	}
-	for _, d := range []*Distribution{&l.Request, &l.Create, &l.Attach, &l.Detach, &l.Delete, &l.Modify, &l.Optimize, &l.Snapshot, &l.Initialize} {
+	for _, d := range []*Distribution{&l.Request, &l.Create, &l.Attach, &l.Detach, &l.Delete, &l.Modify, &l.Optimize, &l.Snapshot, &l.Initialize, &l.Failover, &l.CatchUp} {
 		*d = d.Scale(factor)
 	}
 	return l
@@ -153,6 +156,8 @@ const (
 	WorkOptimize   Work = "optimize"
 	WorkSnapshot   Work = "snapshot"
 	WorkInitialize Work = "initialize"
+	WorkFailover   Work = "failover"
+	WorkCatchUp    Work = "catch-up"
 )
 
 type stall struct {
@@ -171,11 +176,15 @@ func (s *Sim) Stall(work Work, volume string) (release func()) {
 		s.lock()
 		defer s.unlock()
 		s.stalls = slices.DeleteFunc(s.stalls, func(other *stall) bool { return other == added })
-		stalledWork := s.stalledWork
-		s.stalledWork = nil
-		for _, retry := range stalledWork {
-			retry()
-		}
+		s.retryStalledWork()
+	}
+}
+
+func (s *Sim) retryStalledWork() {
+	stalledWork := s.stalledWork
+	s.stalledWork = nil
+	for _, retry := range stalledWork {
+		retry()
 	}
 }
 
@@ -190,11 +199,15 @@ func (s *Sim) drawDuration(d Distribution, work Work, volumeID string) time.Dura
 	return s.draw(d, string(work), s.meta[volumeID].name)
 }
 
-// finishAfter calls done after d, or when the work is no longer stalled.
+// finishAfter calls done after d, or when the work is no longer stalled and the volume's zone no longer cut off.
 func (s *Sim) finishAfter(work Work, volumeID string, d time.Duration, done func()) {
+	s.finishUnless(func() bool { return s.stalled(work, volumeID) || s.isCutOff(s.volume(volumeID).Zone) }, d, done)
+}
+
+func (s *Sim) finishUnless(stalled func() bool, d time.Duration, done func()) {
 	var try func()
 	try = func() {
-		if s.stalled(work, volumeID) {
+		if stalled() {
 			s.stalledWork = append(s.stalledWork, try)
 			return
 		}

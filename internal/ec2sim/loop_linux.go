@@ -3,7 +3,6 @@ package ec2sim
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -84,7 +83,37 @@ func (l *loopDevice) resize() error { return unix.IoctlSetInt(l.fd(), unix.LOOP_
 // makeWritable clears the read-only mark, which otherwise stays on a loop device from one user to the next.
 func (l *loopDevice) makeWritable() error { return unix.IoctlSetPointerInt(l.fd(), unix.BLKROSET, 0) }
 
-func (l *loopDevice) close() error { return errors.Join(l.makeWritable(), l.flush(), l.file.Close()) }
+func (l *loopDevice) close() error {
+	return errors.Join(l.makeWritable(), l.setDiscard(true), l.file.Close())
+}
+
+// setDiscard turns TRIM on or off. The limit stays on a loop device from one user to the next.
+func (l *loopDevice) setDiscard(on bool) error {
+	path := l.sysfs() + "/queue/discard_max_bytes"
+	limit, err := os.ReadFile(path)
+	if err != nil || on == (string(limit) != "0\n") {
+		return err
+	}
+	if limit = []byte("0"); on {
+		if limit, err = os.ReadFile(l.sysfs() + "/queue/discard_max_hw_bytes"); err != nil {
+			return err
+		}
+	}
+	return os.WriteFile(path, limit, 0)
+}
+
+// setFenced moves the device far past the end of its file, or back. There it has no size, and all of its I/O fails,
+// also that of a mounted filesystem, which the read-only mark would not stop.
+func (l *loopDevice) setFenced(fenced bool) error {
+	info, err := unix.IoctlLoopGetStatus64(l.fd())
+	if err != nil {
+		return err
+	}
+	if info.Offset = 0; fenced {
+		info.Offset = 1 << 62
+	}
+	return unix.IoctlLoopSetStatus64(l.fd(), info)
+}
 
 func (l *loopDevice) inUse() bool {
 	file, err := os.OpenFile(fmt.Sprintf("/proc/self/fd/%d", l.fd()), os.O_RDONLY|os.O_EXCL, 0)
@@ -138,37 +167,4 @@ func makeNode(path string, number deviceNumber) error {
 		return &os.PathError{Op: "mknod", Path: path, Err: err}
 	}
 	return nil
-}
-
-// copySparse copies a file without filling its holes.
-func copySparse(from, to string) error {
-	source, err := os.Open(from)
-	if err != nil {
-		return err
-	}
-	defer source.Close()
-	target, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
-	}
-	defer target.Close()
-	size, err := source.Seek(0, io.SeekEnd)
-	if err != nil {
-		return err
-	}
-	for end := int64(0); ; {
-		start, err := source.Seek(end, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) {
-			return target.Truncate(size)
-		}
-		if err != nil {
-			return err
-		}
-		if end, err = source.Seek(start, unix.SEEK_HOLE); err != nil {
-			return err
-		}
-		if _, err := io.Copy(io.NewOffsetWriter(target, start), io.NewSectionReader(source, start, end-start)); err != nil {
-			return err
-		}
-	}
 }

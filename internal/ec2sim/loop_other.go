@@ -18,4 +18,7 @@ func (*loopDevice) close() error                     { return errNoDisks }
 func (*loopDevice) inUse() bool                      { return false }
 func (*loopDevice) numbers() ([]deviceNumber, error) { return nil, errNoDisks }
 func makeNode(string, deviceNumber) error            { return errNoDisks }
-func copySparse(_, _ string) error                   { return errNoDisks }
+func (*loopDevice) setDiscard(bool) error            { return errNoDisks }
+func (*loopDevice) setFenced(bool) error             { return errNoDisks }
+func copyFiles(map[string]string) error              { return errNoDisks }
+func extents(*os.File) ([]extent, error)             { return nil, errNoDisks }

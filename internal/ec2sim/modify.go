@@ -26,21 +26,34 @@ func (s *Sim) modifyVolume(r *request) *Error {
 	case to.MultiAttach != v.MultiAttach && len(v.Attachments) > 0:
 		return refuse("IncorrectState", "Multi-Attach cannot be changed while the volume '%s' is attached.", v.ID)
 	}
-	if err := cmp.Or(checkShape(to, v.OutpostARN != ""), s.checkOffered(to.Type, v.Zone)); err != nil {
+	standby, err := s.targetStandby(r, v)
+	if err := cmp.Or(err, s.checkShape(to, v.OutpostARN != ""), s.checkOffered(to.Type, v.Zone), s.checkMultiAZOffered(to.Type, standby, v.OutpostARN)); err != nil {
 		return err
 	}
 	to = withDefaults(to)
 	if err := s.checkQuota(v.Shape, to, "VolumeModificationSizeLimitExceeded"); err != nil {
 		return err
 	}
-	v.Modification = Modification{State: Modifying, From: v.Shape, To: to, Started: s.now}
+	if standby != v.StandbyZone {
+		for _, a := range v.attachmentsIn(v.StandbyZone) {
+			s.endAttachment(a)
+		}
+		v = s.volume(v.ID)
+	}
+	v.Modification = Modification{State: Modifying, From: v.Shape, To: to, FromStandby: v.StandbyZone, ToStandby: standby, Started: s.now}
 	s.putVolume(v)
-	s.meta[v.ID].modifications = append(s.meta[v.ID].modifications, s.now)
+	if s.spendsModification(r) {
+		s.meta[v.ID].modifications = append(s.meta[v.ID].modifications, s.now)
+	}
 	if !r.fault.Stall {
 		s.finishAfter(WorkModify, v.ID, s.drawDuration(s.settings.Latency.Modify, WorkModify, v.ID), func() { s.applyModification(v.ID, r.fault.FailWork) })
 	}
-	r.out.element("volumeModification", func() { writeModification(&r.out, v, s.now) })
+	r.out.element("volumeModification", func() { s.writeModification(&r.out, v, s.now) })
 	return nil
+}
+
+func (s *Sim) spendsModification(r *request) bool {
+	return r.changesMoreThanTrim() || !s.settings.Quirks.TrimChangeIsFree
 }
 
 func (s *Sim) checkModifiable(r *request, v Volume) *Error {
@@ -52,7 +65,7 @@ func (s *Sim) checkModifiable(r *request, v Volume) *Error {
 	}
 	window := s.settings.ModificationWindow
 	recent := slices.DeleteFunc(slices.Clone(s.meta[v.ID].modifications), func(t time.Time) bool { return s.now.Sub(t) >= window })
-	if allowed := s.settings.ModificationsPerWindow; exceeds(allowed, len(recent)+1) {
+	if allowed := s.settings.ModificationsPerWindow; exceeds(allowed, len(recent)+1) && s.spendsModification(r) {
 		return refuse(s.settings.Quirks.ModificationRateCode,
 			"You've reached the maximum modification rate per volume limit. Wait until %s before you can issue the next modification request for this volume.",
 			r.out.formatTime(recent[len(recent)-allowed].Add(window)))
@@ -67,11 +80,17 @@ func (s *Sim) targetShape(r *request, from Shape) Shape {
 	if !r.has("MultiAttachEnabled") {
 		to.MultiAttach = from.MultiAttach
 	}
+	if !r.has("TrimOnAttach") {
+		to.TrimOnAttach = from.TrimOnAttach
+	}
+	if volumeTypes[from.Type].general && volumeTypes[to.Type].general {
+		to.Throughput = cmp.Or(to.Throughput, from.Throughput)
+	}
 	switch {
 	case volumeTypes[to.Type].maxIOPS == 0:
 	case to.Type == from.Type:
-		to.IOPS, to.Throughput = cmp.Or(to.IOPS, from.IOPS), cmp.Or(to.Throughput, from.Throughput)
-	case to.Type != "gp3":
+		to.IOPS = cmp.Or(to.IOPS, from.IOPS)
+	case !volumeTypes[to.Type].general:
 		if volumeTypes[from.Type].maxIOPS != 0 {
 			to.IOPS = cmp.Or(to.IOPS, from.IOPS)
 		}
@@ -94,10 +113,16 @@ func (s *Sim) applyModification(id string, fail bool) {
 		s.putVolume(v)
 		return
 	}
+	moved := v.movesStandby()
 	v.Shape = v.Modification.To
 	optimizing := s.drawDuration(s.settings.Latency.Optimize, WorkOptimize, id) + s.settings.OptimizePerTiB/1024*time.Duration(v.GiB)
 	v.Modification.State, v.Modification.Ends = Optimizing, s.now.Add(optimizing)
-	s.putVolume(v)
+	if moved {
+		v.StandbyZone = v.Modification.ToStandby
+		s.catchUp(v)
+	} else {
+		s.putVolume(v)
+	}
 	s.disks.grow(v)
 	started := v.Modification.Started
 	s.finishAfter(WorkOptimize, id, optimizing, func() {

@@ -8,6 +8,7 @@ import (
 )
 
 // AddVolume makes an available volume that even the stalest read shows. It defaults to 1 GiB of gp3 in the first zone.
+// TrimOnAttach is as given, whatever the type.
 func (s *Sim) AddVolume(v Volume) Volume {
 	s.lock()
 	defer s.unlock()
@@ -64,7 +65,7 @@ func (s *Sim) AddSnapshot(snap Snapshot) Snapshot {
 	if snap.Started.IsZero() {
 		snap.Started = s.now
 	}
-	s.disks.copy(snap.VolumeID, snap.ID)
+	s.disks.copy(map[string]string{snap.VolumeID: snap.ID})
 	s.putSnapshot(snap)
 	s.snapshots.markConsistent(snap.ID)
 	return snap
@@ -75,7 +76,7 @@ func (s *Sim) Attach(volumeID, instanceID, device string) error {
 	s.lock()
 	defer s.unlock()
 	v, inst := s.volume(volumeID), s.instance(instanceID)
-	a := Attachment{VolumeID: volumeID, InstanceID: instanceID, Device: device, State: Attached, Started: s.now}
+	a := Attachment{VolumeID: volumeID, InstanceID: instanceID, Device: device, State: Attached, Started: s.now, Trim: v.TrimOnAttach}
 	if err := cmp.Or(s.checkAttach(v, inst, a), s.checkRoom(inst, a.Card)); err != nil {
 		return err
 	}

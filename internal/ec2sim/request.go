@@ -82,6 +82,8 @@ type request struct {
 
 	out            xmlWriter
 	created        string
+	reached        []string // Further ids that it made or acted on without naming them.
+	replyDelay     time.Duration
 	changedNothing bool
 }
 
@@ -152,6 +154,7 @@ var idParameters = []struct{ name, prefix, code string }{
 	{"SnapshotId", "snap", "InvalidSnapshotID.Malformed"},
 	{"SourceSnapshotId", "snap", "InvalidSnapshotID.Malformed"},
 	{"InstanceId", "i", "InvalidInstanceID.Malformed"},
+	{groupInstance, "i", "InvalidInstanceID.Malformed"},
 	{"ResourceId", "", "InvalidID"},
 }
 
@@ -184,6 +187,9 @@ func (s *Sim) checkSyntax(r *request) *Error {
 				return refuse(p.code, "Invalid id: %q", id)
 			}
 		}
+	}
+	if trim := r.get("TrimOnAttach"); r.has("TrimOnAttach") && trim != enabled(true) && trim != enabled(false) {
+		return invalidValue("Value (%s) for parameter trimOnAttach is invalid.", trim)
 	}
 	for _, name := range numberParameters {
 		if !r.has(name) {

@@ -47,6 +47,25 @@ const (
 	Terminated   State = "terminated"
 )
 
+// The states of a Multi-AZ volume's replication, and of its readiness to fail over.
+const (
+	InSync     State = "in-sync"
+	CatchingUp State = "catching-up"
+	OutOfSync  State = "out-of-sync"
+	Ready      State = "ready"
+	NotReady   State = "not-ready"
+)
+
+// The bad results of the check io-performance.
+const (
+	Degraded         State = "degraded"
+	SeverelyDegraded State = "severely-degraded"
+	Stalled          State = "stalled"
+)
+
+// InsufficientData is the result of any status check that has none.
+const InsufficientData State = "insufficient-data"
+
 // Shape is what a modification can change.
 type Shape struct {
 	Type        string
@@ -54,6 +73,8 @@ type Shape struct {
 	IOPS        int
 	Throughput  int // MiB/s
 	MultiAttach bool
+	// TrimOnAttach becomes the Trim of later attachments.
+	TrimOnAttach bool
 }
 
 // Volume is an EBS volume as it truly is. Its Shape is the usable one, which changes when a modification leaves Modifying.
@@ -61,7 +82,8 @@ type Volume struct {
 	ID    string
 	State State
 	Shape
-	Zone               string
+	// Zone is the active one. Only a Multi-AZ volume has a StandbyZone.
+	Zone, StandbyZone  string
 	OutpostARN         string
 	Encrypted          bool
 	KMSKey             string
@@ -70,8 +92,19 @@ type Volume struct {
 	InitializationRate int
 	Initializing       bool
 	FastRestored       bool
-	// Impaired makes DescribeVolumeStatus report that I/O is disabled.
+	// Impaired disables I/O.
 	Impaired bool
+	// Performance, if set, is the result of the check io-performance, which only attached volumes of types with IOPS have.
+	Performance State
+	// Replication is the state of the standby. A failover needs InSync.
+	Replication    State
+	CatchUpPercent int
+	// Readiness, if set, replaces what the status would say. NotReady also refuses a failover; Ready allows none by itself.
+	Readiness State
+	// FailingOver is set until the zones swap. The simulator keeps it.
+	FailingOver bool
+	// Writers are the instances whose writes would reach the volume. The simulator keeps them.
+	Writers []string
 	// Root marks an instance's boot volume.
 	Root        bool
 	ClientToken string
@@ -98,13 +131,20 @@ type Attachment struct {
 	Device     string
 	Card       int
 	Started    time.Time
+	// Zone is the instance's.
+	Zone string
+	Trim bool
+	// Plugged says that it has been Attached, so the instance has the device.
+	Plugged bool
 }
 
 // Modification is a change of a volume's shape.
 type Modification struct {
 	State    State
 	From, To Shape
-	Started  time.Time
+	// FromStandby and ToStandby differ if it moves the standby.
+	FromStandby, ToStandby string
+	Started                time.Time
 	// Ends is when it ended or, while it is Optimizing, is due to end.
 	Ends time.Time
 }
@@ -121,8 +161,13 @@ type Snapshot struct {
 	OutpostARN string
 	Encrypted  bool
 	KMSKey     string
-	Started    time.Time
-	Tags       map[string]string
+	// Started is the moment whose data it holds.
+	Started time.Time
+	// Group is the same for the snapshots of one CreateSnapshots call. No reply shows it.
+	Group string
+	// DeleteWhenDone marks a pending snapshot that was deleted. See Quirks.DeletedPendingLingers.
+	DeleteWhenDone bool
+	Tags           map[string]string
 	// FastRestoreZones are the names of the zones in which fast restore is on.
 	FastRestoreZones []string
 	LockMode         string

@@ -14,6 +14,8 @@ type Settings struct {
 	Staleness Distribution
 	// StatusLag is the further age of DescribeVolumeStatus's answers.
 	StatusLag time.Duration
+	// StatusInterval (0; 5 min on AWS) is how often the status checks run. Their results stand in between.
+	StatusInterval time.Duration
 	// ClockSkew is EC2's clock minus the caller's. It shifts the Date header and every time in a reply or a request.
 	// [History], [Call] and the resources that tests read stay on the test's clock.
 	ClockSkew time.Duration
@@ -35,6 +37,8 @@ type Settings struct {
 	FullZones map[string]bool
 	// MissingTypes lists, by zone name, the volume types that the zone does not offer.
 	MissingTypes map[string][]string
+	// MultiAZTypes (all on SSD) can be Multi-AZ. With none, the region does not have the feature.
+	MultiAZTypes []string
 
 	// ModificationsPerWindow (4) are allowed to one volume in any ModificationWindow (24 h).
 	ModificationsPerWindow int
@@ -108,6 +112,49 @@ type Quirks struct {
 	LockedSnapshotCode string
 	// SecondCopyCode refuses to copy a volume whose last copy is still initializing (CopyVolumesLimitExceeded, also if empty).
 	SecondCopyCode string
+
+	// StandbyAttachRefused answers InvalidVolume.ZoneMismatch to an attach in the standby zone.
+	StandbyAttachRefused bool
+	// AttachesInOneZone answers VolumeInUse to an attach while the volume's other zone has an attachment.
+	// Otherwise each zone can have one.
+	AttachesInOneZone bool
+	// StandbyTakesIO lets an attachment in the standby zone read and write. Otherwise its I/O fails.
+	StandbyTakesIO bool
+	// FailoverDoesNotFence lets an attachment in the zone that was active go on writing until it is detached.
+	FailoverDoesNotFence bool
+	// FailoverRepliesLate holds the reply to FailoverVolumes for as long as the failover takes.
+	FailoverRepliesLate bool
+	// FailoverShownEarly makes DescribeVolumes show the zones swapped while the failover is still under way.
+	FailoverShownEarly bool
+	// AttachFailsOver has EBS fail over by itself when a volume's only attachment is made in its standby zone.
+	AttachFailsOver bool
+	// FailsOverUnaskedAfter is how long after [Sim.CutOff] EBS fails the zone's volumes over by itself. Zero is never.
+	FailsOverUnaskedAfter time.Duration
+	// ConvertsToMultiAZ lets ModifyVolume give a standby to a volume that has none.
+	ConvertsToMultiAZ bool
+	// WrongSourceCode refuses a failover from a zone that is not the active one (InvalidParameterValue, also if empty).
+	WrongSourceCode string
+	// NotReadyCode refuses a failover to a standby that is not ready (IncorrectState, also if empty).
+	NotReadyCode string
+	// FailingOverCode refuses a failover while one is under way (IncorrectState, also if empty).
+	FailingOverCode string
+
+	// GP3aIOPSPerGiB and IO2aIOPSPerGiB limit the adaptive types. Zero is as for gp3 (500) and io2 (1,000).
+	GP3aIOPSPerGiB, IO2aIOPSPerGiB int
+	// TrimChangeIsFree keeps a change of TrimOnAttach alone from counting towards ModificationsPerWindow.
+	TrimChangeIsFree bool
+	// TrimmedReadsNoise fills the holes of a 1 GiB disk with noise when an attachment with TRIM ends. Until then, and
+	// otherwise, a trimmed block reads as zeros, which is all that a loop device can do.
+	TrimmedReadsNoise bool
+
+	// ExcludesOnlyAttached fails a CreateSnapshots call that excludes a volume which the instance does not have.
+	ExcludesOnlyAttached bool
+	// AuthorizesExcluded makes CreateSnapshots need the permission for excluded volumes too, also for the root.
+	AuthorizesExcluded bool
+	// GroupsTakeOnlyAttached makes CreateSnapshots leave out volumes that are attaching or detaching.
+	GroupsTakeOnlyAttached bool
+	// DeletedPendingLingers keeps a pending snapshot that was deleted listed until it would have completed.
+	DeletedPendingLingers bool
 }
 
 func defaultSettings() Settings {
@@ -122,6 +169,7 @@ func defaultSettings() Settings {
 		BadKMSKeys:             map[string]bool{},
 		FullZones:              map[string]bool{},
 		MissingTypes:           map[string][]string{},
+		MultiAZTypes:           []string{"gp2", "gp3", "gp3a", "io1", "io2", "io2a", FutureType},
 		ModificationsPerWindow: 4,
 		ModificationWindow:     24 * time.Hour,
 		SnapshotInterval:       15 * time.Second,

@@ -1,20 +1,30 @@
 package ec2sim
 
 import (
+	"cmp"
 	"slices"
 )
+
+// FutureType is a volume type that no SDK knows. It behaves as gp3 does.
+const FutureType = "gp7x"
 
 type volumeType struct {
 	minGiB, maxGiB   int
 	minIOPS, maxIOPS int // Zero where IOPS cannot be set.
 	iopsPerGiB       int
+	// general types have a baseline, and a throughput that can be set. provisioned ones need IOPS and allow Multi-Attach.
+	general, provisioned bool
+	adaptive             bool
 }
 
 var volumeTypes = map[string]volumeType{
-	"gp3":      {1, 65536, 100, 80000, 500},
+	"gp3":      {minGiB: 1, maxGiB: 65536, minIOPS: 100, maxIOPS: 80000, iopsPerGiB: 500, general: true},
+	"gp3a":     {minGiB: 1, maxGiB: 65536, minIOPS: 1000, maxIOPS: 80000, iopsPerGiB: 500, general: true, adaptive: true},
+	FutureType: {minGiB: 1, maxGiB: 65536, minIOPS: 100, maxIOPS: 80000, iopsPerGiB: 500, general: true},
 	"gp2":      {minGiB: 1, maxGiB: 16384},
-	"io1":      {4, 16384, 100, 64000, 50},
-	"io2":      {4, 65536, 100, 256000, 1000},
+	"io1":      {minGiB: 4, maxGiB: 16384, minIOPS: 100, maxIOPS: 64000, iopsPerGiB: 50, provisioned: true},
+	"io2":      {minGiB: 4, maxGiB: 65536, minIOPS: 100, maxIOPS: 256000, iopsPerGiB: 1000, provisioned: true},
+	"io2a":     {minGiB: 4, maxGiB: 65536, minIOPS: 100, maxIOPS: 256000, iopsPerGiB: 1000, provisioned: true, adaptive: true},
 	"st1":      {minGiB: 125, maxGiB: 16384},
 	"sc1":      {minGiB: 125, maxGiB: 16384},
 	"standard": {minGiB: 1, maxGiB: 1024},
@@ -28,7 +38,9 @@ const (
 // withDefaults fills in the figures that a type has when nobody sets them. gp3 never has less than its baseline.
 func withDefaults(shape Shape) Shape {
 	switch shape.Type {
-	case "gp3":
+	case "gp3a":
+		shape.IOPS, shape.Throughput = cmp.Or(shape.IOPS, gp3BaseIOPS), cmp.Or(shape.Throughput, gp3BaseThroughput)
+	case "gp3", FutureType:
 		shape.IOPS, shape.Throughput = max(shape.IOPS, gp3BaseIOPS), max(shape.Throughput, gp3BaseThroughput)
 	case "gp2":
 		shape.IOPS = min(max(3*shape.GiB, 100), 16000)
@@ -37,7 +49,7 @@ func withDefaults(shape Shape) Shape {
 }
 
 // checkShape validates a shape as it was requested, before defaults are filled in.
-func checkShape(shape Shape, onOutpost bool) *Error {
+func (s *Sim) checkShape(shape Shape, onOutpost bool) *Error {
 	limits, ok := volumeTypes[shape.Type]
 	if !ok {
 		return refuse("UnknownVolumeType", "Unsupported volume type '%s' for volume creation.", shape.Type)
@@ -46,7 +58,12 @@ func checkShape(shape Shape, onOutpost bool) *Error {
 	if onOutpost && shape.Type == "gp3" {
 		limits.maxGiB, limits.maxIOPS, maxThroughput = 16384, 16000, 1000
 	}
-	provisioned := shape.Type == "io1" || shape.Type == "io2"
+	switch shape.Type {
+	case "gp3a":
+		limits.iopsPerGiB = cmp.Or(s.settings.Quirks.GP3aIOPSPerGiB, limits.iopsPerGiB)
+	case "io2a":
+		limits.iopsPerGiB = cmp.Or(s.settings.Quirks.IO2aIOPSPerGiB, limits.iopsPerGiB)
+	}
 	switch {
 	case shape.GiB < limits.minGiB:
 		return invalidValue("Volume of %d GiB is too small; minimum is %d GiB.", shape.GiB, limits.minGiB)
@@ -54,11 +71,11 @@ func checkShape(shape Shape, onOutpost bool) *Error {
 		return invalidValue("Volume of %d GiB is too large; maximum is %d GiB.", shape.GiB, limits.maxGiB)
 	case shape.IOPS != 0 && limits.maxIOPS == 0:
 		return invalidCombination("The parameter iops is not supported for %s volumes.", shape.Type)
-	case shape.IOPS == 0 && provisioned:
+	case shape.IOPS == 0 && limits.provisioned:
 		return invalidCombination("The parameter iops must be specified for %s volumes.", shape.Type)
-	case shape.Throughput != 0 && shape.Type != "gp3":
+	case shape.Throughput != 0 && !limits.general:
 		return invalidCombination("The throughput parameter is not supported for %s volumes.", shape.Type)
-	case shape.MultiAttach && !provisioned:
+	case shape.MultiAttach && !limits.provisioned:
 		return invalidCombination("The parameter multi-attach-enabled is not supported for %s volumes.", shape.Type)
 	case limits.maxIOPS == 0:
 		return nil
@@ -67,18 +84,22 @@ func checkShape(shape Shape, onOutpost bool) *Error {
 }
 
 // checkDryRun checks a request's shape, as EC2 does. aws-ebs-csi-driver learns the highest IOPS from that refusal.
-func checkDryRun(r *request) *Error {
+func (s *Sim) checkDryRun(r *request) *Error {
 	if r.action == "ModifyVolume" {
 		return checkNamesAChange(r)
 	}
 	if r.action != "CreateVolume" || !r.has("Size") || !r.has("VolumeType") {
 		return nil
 	}
-	return checkShape(requestedShape(r), r.has("OutpostArn"))
+	return s.checkShape(requestedShape(r), r.has("OutpostArn"))
+}
+
+func (r *request) changesMoreThanTrim() bool {
+	return slices.ContainsFunc([]string{"Size", "VolumeType", "Iops", "Throughput", "MultiAttachEnabled"}, r.has) || r.namesMultiAZ()
 }
 
 func checkNamesAChange(r *request) *Error {
-	if !slices.ContainsFunc([]string{"Size", "VolumeType", "Iops", "Throughput", "MultiAttachEnabled"}, r.has) {
+	if !r.changesMoreThanTrim() && !r.has("TrimOnAttach") {
 		return invalidValue("Invalid input: Must specify at least one of size, type, iops, throughput or multi-attach.")
 	}
 	return nil
@@ -87,7 +108,7 @@ func checkNamesAChange(r *request) *Error {
 // checkPerformance checks the IOPS as they were requested, and the throughput against the IOPS that the volume gets.
 func checkPerformance(shape Shape, limits volumeType, maxThroughput int) *Error {
 	actual := withDefaults(shape)
-	isBaseline := shape.Type == "gp3" && shape.IOPS == gp3BaseIOPS
+	isBaseline := limits.general && (shape.IOPS == gp3BaseIOPS || limits.adaptive && shape.IOPS < gp3BaseIOPS)
 	switch {
 	case shape.IOPS != 0 && shape.IOPS < limits.minIOPS:
 		return invalidValue("Volume iops of %d is too low; minimum is %d.", shape.IOPS, limits.minIOPS)
@@ -95,8 +116,10 @@ func checkPerformance(shape Shape, limits volumeType, maxThroughput int) *Error 
 		return invalidValue("Volume iops of %d is too high; maximum is %d.", shape.IOPS, limits.maxIOPS)
 	case !isBaseline && shape.IOPS > shape.GiB*limits.iopsPerGiB:
 		return invalidValue("Iops to volume size ratio of %f is too high; maximum is %d.", float64(shape.IOPS)/float64(shape.GiB), limits.iopsPerGiB)
-	case shape.Type != "gp3":
+	case !limits.general:
 		return nil
+	case actual.Throughput < gp3BaseThroughput:
+		return invalidValue("Volume throughput of %d is too low; minimum is %d.", shape.Throughput, gp3BaseThroughput)
 	case shape.Throughput > maxThroughput:
 		return invalidValue("Volume throughput of %d is too high; maximum is %d.", shape.Throughput, maxThroughput)
 	case 4*shape.Throughput > actual.IOPS:

@@ -11,7 +11,7 @@
 //
 // Tests steer it with [Sim.Update] (how EC2 behaves), [Sim.Intercept] (faults in single calls) and [Sim.Stall] (work
 // that does not finish). They change resources out of band with [Sim.AddVolume], [Sim.Attach], [Sim.UpdateInstance],
-// [Sim.Do] and the like, and read the true state from [Sim.Volume], [Sim.VolumeHistory] and [Sim.Calls]. The maps and slices
+// [Sim.CutOff], [Sim.Do] and the like, and read the true state from [Sim.Volume], [Sim.VolumeHistory] and [Sim.Calls]. The maps and slices
 // in what they read are shared, and must not be changed.
 package ec2sim
 
@@ -67,7 +67,9 @@ type Sim struct {
 	meta       map[string]*volumeMetadata
 	tokens     map[string][]tokenUse
 	usage      usage
-	stuckNames map[string][]string // By instance, the device names that a forced detach left unusable.
+	stuckNames map[string][]string  // By instance, the device names that a forced detach left unusable.
+	cutOff     map[string]time.Time // By zone, since when.
+	failovers  []Failover
 	disks      *disks
 
 	buckets     map[string]*bucketLevel
@@ -94,6 +96,7 @@ func New(config Config) *Sim {
 		tokens:     map[string][]tokenUse{},
 		usage:      usage{gib: map[string]int{}, iops: map[string]int{}},
 		stuckNames: map[string][]string{},
+		cutOff:     map[string]time.Time{},
 		buckets:    map[string]*bucketLevel{},
 		disks:      newDisks(config.DiskDir),
 	}

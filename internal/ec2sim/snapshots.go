@@ -23,6 +23,9 @@ func (s *Sim) putSnapshot(snap Snapshot) {
 	s.snapshots.put(snap.ID, s.now, snap)
 	s.snapshots.indexTags(snap.Tags, snap.ID)
 	s.snapshots.addToIndex("volume-id", snap.VolumeID, snap.ID)
+	if snap.Group != "" {
+		s.snapshots.addToIndex("group", snap.Group, snap.ID)
+	}
 	if snap.State == Deleted {
 		s.disks.remove(snap.ID)
 	}
@@ -47,33 +50,60 @@ func (s *Sim) createSnapshot(r *request) *Error {
 		return err
 	}
 	tags, err := creationTags(r, "snapshot")
-	if err := cmp.Or(err, s.checkSnapshot(r, v)); err != nil {
+	if err := cmp.Or(err, s.checkSnapshot(r, v, 1)); err != nil {
 		return err
 	}
-	snap := Snapshot{
-		ID: s.newID("snap"), State: Pending, VolumeID: v.ID, GiB: v.GiB, Description: r.get("Description"), Owner: Account,
-		OutpostARN: r.get("OutpostArn"), Encrypted: v.Encrypted, KMSKey: v.KMSKey, Started: s.now, Tags: tags,
-	}
-	s.disks.copy(v.ID, snap.ID)
-	s.putSnapshot(snap)
-	s.meta[v.ID].lastSnapshot, r.created = s.now, snap.ID
-	writeSnapshot(&r.out, snap)
-	if r.fault.Stall {
-		return nil
-	}
-	latency := s.draw(s.settings.Latency.Snapshot, string(WorkSnapshot), cmp.Or(tags["CSIVolumeSnapshotName"], s.meta[v.ID].name))
-	s.finishAfter(WorkSnapshot, v.ID, latency, func() {
-		if snap := s.snapshot(snap.ID); snap.State == Pending {
-			if snap.State = Completed; r.fault.FailWork {
-				snap.State = Errored
-			}
-			s.putSnapshot(snap)
-		}
-	})
+	snap := s.newSnapshot(r, v, tags)
+	s.cut(r, []Snapshot{snap})
+	writeSnapshot(&r.out, snap, "status")
 	return nil
 }
 
-func (s *Sim) checkSnapshot(r *request, v Volume) *Error {
+func (s *Sim) newSnapshot(r *request, v Volume, tags map[string]string) Snapshot {
+	return Snapshot{
+		ID: s.newID("snap"), State: Pending, VolumeID: v.ID, GiB: v.GiB, Description: r.get("Description"), Owner: Account,
+		OutpostARN: r.get("OutpostArn"), Encrypted: v.Encrypted, KMSKey: v.KMSKey, Started: s.now, Tags: tags,
+	}
+}
+
+// cut takes snapshots at one moment. Each then completes in its own time.
+func (s *Sim) cut(r *request, snapshots []Snapshot) {
+	copies, pending := map[string]string{}, len(snapshots)
+	for _, snap := range snapshots {
+		copies[snap.VolumeID] = snap.ID
+	}
+	s.disks.copy(copies)
+	r.created = snapshots[0].ID
+	for _, snap := range snapshots {
+		s.putSnapshot(snap)
+		meta := s.meta[snap.VolumeID]
+		meta.lastSnapshot = s.now
+		if r.fault.Stall {
+			continue
+		}
+		latency := s.draw(s.settings.Latency.Snapshot, string(WorkSnapshot), cmp.Or(snap.Tags["CSIVolumeSnapshotName"], meta.name))
+		s.finishAfter(WorkSnapshot, snap.VolumeID, latency, func() {
+			if pending--; pending == 0 && r.fault.FailWork {
+				s.failSnapshot(snap)
+			} else if snap := s.snapshot(snap.ID); snap.State == Pending {
+				s.endSnapshot(snap, Completed)
+			}
+		})
+	}
+}
+
+func (s *Sim) endSnapshot(snap Snapshot, state State) {
+	if snap.State == Deleted {
+		return
+	}
+	if snap.State = state; snap.DeleteWhenDone {
+		snap.State = Deleted
+	}
+	s.putSnapshot(snap)
+}
+
+// checkSnapshot checks one of the snapshots that a call makes, which are count in all.
+func (s *Sim) checkSnapshot(r *request, v Volume, count int) *Error {
 	unfinished, allowed := 0, 5
 	if v.Type == "st1" || v.Type == "sc1" {
 		allowed = 1
@@ -95,7 +125,7 @@ func (s *Sim) checkSnapshot(r *request, v Volume) *Error {
 			"The maximum per volume CreateSnapshot request rate has been exceeded. Use an increasing or variable sleep interval between requests.")
 	case unfinished >= allowed:
 		return refuse("ConcurrentSnapshotLimitExceeded", "Maximum allowed in-progress snapshots for a single volume exceeded.")
-	case exceeds(s.settings.Quotas.Snapshots, s.usage.snapshots+1):
+	case exceeds(s.settings.Quotas.Snapshots, s.usage.snapshots+count):
 		return refuse("SnapshotLimitExceeded", "The maximum number of snapshots has been reached.")
 	}
 	return nil
@@ -110,8 +140,11 @@ func (s *Sim) deleteSnapshot(r *request) *Error {
 		return refuse("InvalidSnapshot.InUse", "The snapshot %s is currently in use by %s", snap.ID, snap.ImageID)
 	case snap.LockedUntil.After(s.now):
 		return refuse(s.settings.Quirks.LockedSnapshotCode, "The snapshot %s is locked until %s and cannot be deleted.", snap.ID, r.out.formatTime(snap.LockedUntil))
+	case snap.State == Pending && s.settings.Quirks.DeletedPendingLingers:
+		r.changedNothing, snap.DeleteWhenDone = snap.DeleteWhenDone, true
+	default:
+		snap.State = Deleted
 	}
-	snap.State = Deleted
 	s.putSnapshot(snap)
 	r.out.flag("return", true)
 	return nil

@@ -20,26 +20,35 @@ type volumeMetadata struct {
 	reEncryptDenied bool
 	// generations changes, for an instance, with each attach or detach. Older work then knows that it is superseded.
 	generations map[string]int
+	// unfenced are the instances that a failover left able to write.
+	unfenced map[string]bool
 }
 
 // tokenUse is a request with a client token, and the volume that it made.
-type tokenUse struct{ volumeID, zone, parameters string }
+type tokenUse struct{ volumeID, zone, standby, parameters string }
 
 func (s *Sim) registerVolume(v Volume) {
-	s.meta[v.ID] = &volumeMetadata{name: cmp.Or(v.Tags["CSIVolumeName"], v.ClientToken, v.ID), generations: map[string]int{}}
+	s.meta[v.ID] = &volumeMetadata{name: cmp.Or(v.Tags["CSIVolumeName"], v.ClientToken, v.ID), generations: map[string]int{}, unfenced: map[string]bool{}}
 	s.volumes.indexTags(v.Tags, v.ID)
 	s.putVolume(v)
 	if source := cmp.Or(v.SnapshotID, v.SourceVolumeID); source != "" {
-		s.disks.copy(source, v.ID)
+		s.disks.copy(map[string]string{source: v.ID})
 	} else if v.Encrypted && v.GiB == 1 && s.settings.EncryptedNoise {
-		s.disks.addNoise(v, s.random("noise", v.ID))
+		s.disks.fillHoles(v, s.random("noise", v.ID))
 	}
 }
 
 func (s *Sim) putVolume(v Volume) {
 	s.usage.count(s.volume(v.ID), -1)
 	s.usage.count(v, +1)
+	if v.StandbyZone != "" && v.Replication == "" {
+		if v.Replication = InSync; s.isCutOff(v.StandbyZone) {
+			v.Replication = OutOfSync
+		}
+	}
+	v.Writers = s.writers(v)
 	s.volumes.put(v.ID, s.now, v)
+	s.syncFences(v)
 }
 
 func (s *Sim) removeVolume(id string) {
@@ -75,16 +84,21 @@ func requestedShape(r *request) Shape {
 	return Shape{
 		Type: r.get("VolumeType"), GiB: r.number("Size"), IOPS: r.number("Iops"),
 		Throughput: r.number("Throughput"), MultiAttach: r.flag("MultiAttachEnabled"),
+		TrimOnAttach: r.get("TrimOnAttach") == enabled(true),
 	}
 }
 
 func (s *Sim) createVolume(r *request) *Error {
-	zone, err := s.requestedZone(r)
+	zone, err := s.requestedZone(r, "AvailabilityZone")
+	if err != nil {
+		return err
+	}
+	standby, err := s.requestedStandby(r, zone.Name)
 	if err != nil {
 		return err
 	}
 	v, err := s.provision(r, Volume{
-		Zone: zone.Name, OutpostARN: r.get("OutpostArn"), SnapshotID: r.get("SnapshotId"),
+		Zone: zone.Name, StandbyZone: standby, OutpostARN: r.get("OutpostArn"), SnapshotID: r.get("SnapshotId"),
 		InitializationRate: r.number("VolumeInitializationRate"),
 	}, s.fromSnapshot)
 	if err == nil {
@@ -113,11 +127,14 @@ func (s *Sim) copyVolumes(r *request) *Error {
 func (s *Sim) provision(r *request, v Volume, inherit func(*request, *Volume) *Error) (Volume, *Error) {
 	v.Shape, v.ClientToken = requestedShape(r), r.get("ClientToken")
 	v.Type, v.Encrypted, v.KMSKey = cmp.Or(v.Type, "gp2"), r.flag("Encrypted"), r.get("KmsKeyId")
+	if !r.has("TrimOnAttach") {
+		v.TrimOnAttach = volumeTypes[v.Type].adaptive
+	}
 	var err *Error
 	if v.Tags, err = creationTags(r, "volume"); err != nil {
 		return v, err
 	}
-	use := tokenUse{zone: v.Zone, parameters: tokenParameters(r, v)}
+	use := tokenUse{zone: v.Zone, standby: v.StandbyZone, parameters: tokenParameters(r, v)}
 	earlier, err := s.volumeOfToken(v.ClientToken, use)
 	if err != nil {
 		return v, err
@@ -165,7 +182,7 @@ func tokenParameters(r *request, v Volume) string {
 		shape.Throughput = cmp.Or(shape.Throughput, gp3BaseThroughput)
 	}
 	return fmt.Sprintf("%v %d %q %q", shape, v.InitializationRate,
-		[]string{r.get("Encrypted"), r.get("MultiAttachEnabled"), v.KMSKey, v.SnapshotID, v.SourceVolumeID, v.OutpostARN}, v.Tags)
+		[]string{r.get("Encrypted"), r.get("MultiAttachEnabled"), r.get("TrimOnAttach"), v.KMSKey, v.SnapshotID, v.SourceVolumeID, v.OutpostARN}, v.Tags)
 }
 
 // volumeOfToken returns the volume that an earlier request with this token made. Its ID is empty if there is none.
@@ -177,7 +194,7 @@ func (s *Sim) volumeOfToken(token string, wanted tokenUse) (Volume, *Error) {
 		v, otherZone := s.volume(use.volumeID), use.zone != wanted.zone
 		switch {
 		case v.State == Deleted && s.now.Sub(s.meta[v.ID].deleted) >= s.settings.TokenLifetime:
-		case use.parameters != wanted.parameters, otherZone && s.settings.Quirks.TokenSpansZones:
+		case use.parameters != wanted.parameters, otherZone && s.settings.Quirks.TokenSpansZones, !otherZone && use.standby != wanted.standby:
 			return v, refuse("IdempotentParameterMismatch", "The client token you have provided is associated with a request with different parameters.")
 		case otherZone:
 		case v.State == Deleted || v.State == Deleting || v.State == Errored:
@@ -250,11 +267,14 @@ func (s *Sim) fromVolume(r *request, v *Volume) *Error {
 }
 
 func (s *Sim) checkNewVolume(v Volume) *Error {
-	if err := cmp.Or(s.checkOutpost(v.OutpostARN), checkShape(v.Shape, v.OutpostARN != ""), s.checkOffered(v.Type, v.Zone)); err != nil {
+	if err := cmp.Or(s.checkOutpost(v.OutpostARN), s.checkShape(v.Shape, v.OutpostARN != ""), s.checkOffered(v.Type, v.Zone),
+		s.checkMultiAZOffered(v.Type, v.StandbyZone, v.OutpostARN)); err != nil {
 		return err
 	}
-	if s.settings.FullZones[v.Zone] {
-		return refuse("InsufficientVolumeCapacity", "There is not enough capacity to fulfill your EBS volume provision request in %s.", v.Zone)
+	for _, zone := range []string{v.Zone, v.StandbyZone} {
+		if s.settings.FullZones[zone] {
+			return refuse("InsufficientVolumeCapacity", "There is not enough capacity to fulfill your EBS volume provision request in %s.", zone)
+		}
 	}
 	return s.checkQuota(Shape{}, withDefaults(v.Shape), "VolumeLimitExceeded")
 }

@@ -32,6 +32,14 @@ func (w *xmlWriter) text(name, value string) {
 func (w *xmlWriter) number(name string, value int) { w.text(name, strconv.Itoa(value)) }
 func (w *xmlWriter) flag(name string, value bool)  { w.text(name, strconv.FormatBool(value)) }
 
+// enabled spells a setting of TRIM.
+func enabled(on bool) string {
+	if on {
+		return "enabled"
+	}
+	return "disabled"
+}
+
 func (w *xmlWriter) optionalText(name, value string) {
 	if value != "" {
 		w.text(name, value)

@@ -26,14 +26,16 @@ func (s *Sim) zone(nameOrID string) (Zone, bool) {
 	return Zone{Name: nameOrID}, false
 }
 
-func (s *Sim) requestedZone(r *request) (Zone, *Error) {
-	name, id := r.get("AvailabilityZone"), r.get("AvailabilityZoneId")
+// requestedZone returns the zone that a parameter names, or its twin that ends in Id.
+func (s *Sim) requestedZone(r *request, parameter string) (Zone, *Error) {
+	name, id := r.get(parameter), r.get(parameter+"Id")
+	spelled := strings.ToLower(parameter[:1]) + parameter[1:]
 	zone, known := s.zone(cmp.Or(name, id))
 	switch {
 	case name != "" && id != "":
-		return zone, invalidCombination("The parameter availabilityZone cannot be used with the parameter availabilityZoneId")
+		return zone, invalidCombination("The parameter %s cannot be used with the parameter %[1]sId", spelled)
 	case name == "" && id == "":
-		return zone, missingParameter("availabilityZone")
+		return zone, missingParameter(spelled)
 	case !known || name != zone.Name && id != zone.ID:
 		return zone, refuse("InvalidZone.NotFound", "The zone '%s' does not exist.", cmp.Or(name, id))
 	}
