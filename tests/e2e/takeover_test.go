@@ -1,11 +1,14 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/cleat/cleat/internal/controller/leader"
 	"github.com/cleat/cleat/internal/ec2sim"
@@ -13,43 +16,43 @@ import (
 	"github.com/cleat/cleat/tests/internal/cluster"
 )
 
-const (
-	// The writer ends at its first failed write, and is not restarted.
-	writeForEver = `trap "exit 0" TERM; i=0; while :; do i=$((i+1)); echo $i >>/data/log; sync /data/log; sleep 0.2; done`
-	countLines   = `awk '$1 != NR { exit 1 } END { print NR }' /data/log`
-	// The page's command, whichever way the cluster goes.
-	deleteWorkloads = "kubectl -n kube-system delete deployment/ebs-csi-controller daemonset/ebs-csi-node --cascade=foreground"
-)
+// The page's command, whichever way the cluster goes.
+const deleteWorkloads = "kubectl -n kube-system delete deployment/ebs-csi-controller daemonset/ebs-csi-node --cascade=foreground"
 
 type takeover struct {
-	*predecessor
+	*cluster.Cluster
+	t *testing.T
 	// volumes are the ids in EC2, by claim.
 	volumes map[string]string
-	lines   int
+	writer  *writer
 }
 
 // TestTakeover follows docs/migration.md for an install whose selectors differ from Cleat's.
+// Like most clusters, this one lacks the CRDs of group snapshots, and plain snapshots must work without them.
 func TestTakeover(t *testing.T) {
-	c := cluster.Fresh(t, cluster.Options{NoInstall: true, Snapshots: true})
-	o := &takeover{predecessor: installPredecessor(t, c), volumes: map[string]string{}}
-	c.Apply(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: ebs}, provisioner: ebs.csi.aws.com, volumeBindingMode: WaitForFirstConsumer}`)
-	o.volumes["data"] = o.provisionAndAttach(cluster.Claim{Name: "data", Class: cluster.XFS}, cluster.Pod{Name: "app", Script: writeForEver}, "xfs", "/dev/xvdaa")
-	o.volumes["ext4"] = o.provisionAndAttach(cluster.Claim{Name: "ext4", Class: "ebs"}, cluster.Pod{Name: "ext4"}, "ext4", "/dev/xvdab")
-	o.volumes["block"] = o.provisionAndAttach(cluster.Claim{Name: "block", Class: "ebs", Block: true}, cluster.Pod{Name: "block"}, "", "/dev/xvdac")
+	c := cluster.Fresh(t, cluster.Options{Predecessor: true, Snapshots: true, NoGroupSnapshots: true})
+	o := &takeover{c, t, map[string]string{}, &writer{Cluster: c, pod: "app"}}
+	c.Apply(predecessorClass)
+	startOnNode1(c, cluster.Claim{Name: "data", Class: cluster.XFS}, cluster.Pod{Name: "app", Script: writeForEver})
+	startOnNode1(c, cluster.Claim{Name: "ext4", Class: "ebs"}, cluster.Pod{Name: "ext4"})
+	startOnNode1(c, cluster.Claim{Name: "block", Class: "ebs", Block: true}, cluster.Pod{Name: "block"})
 	paths := map[string]string{"ext4": cluster.MountPath + "/file", "block": cluster.DevicePath}
 	for name, path := range paths {
 		c.WaitReady(name)
 		c.Exec(name, "echo "+name+" >"+path)
 	}
 	c.WaitReady("app")
-	o.wantWriting()
-	o.volumes["begun"] = o.beginCreate(cluster.Claim{Name: "begun", Class: "ebs"}, cluster.Pod{Name: "begun"})
+	o.writer.wantWriting()
+	for _, claim := range []string{"data", "ext4", "block"} {
+		o.volumes[claim] = c.VolumeID(claim)
+	}
+	finishCreate := o.beginCreate("begun")
 	kept := o.keptObjects()
 
 	// A Lease counts only where a provisioner could run.
 	c.Kubectl("create", "clusterrolebinding", "second-controller", "--clusterrole=system:persistent-volume-provisioner", "--serviceaccount="+c.Namespace+":default")
-	o.holdLease(c.Namespace, "ebs-csi-aws-com", time.Hour)
-	o.switchToCleat()
+	holdLease(o.Cluster, c.Namespace, "ebs-csi-aws-com", time.Hour)
+	o.switchToCleat(finishCreate)
 	o.refusesBesideAnother()
 	c.WaitReady("begun")
 	if made := c.EC2.VolumesTagged("kubernetes.io/created-for/pvc/name", "begun"); len(made) != 1 || c.VolumeID("begun") != o.volumes["begun"] {
@@ -63,8 +66,11 @@ func TestTakeover(t *testing.T) {
 	r := resizeTest{c, t, o.volumes["data"]}
 	r.waitResized("2Gi")
 	r.wantSpace("2Gi")
-	o.wantWriting()
+	o.writer.wantWriting()
 
+	if crds := c.Kubectl("get", "crds"); strings.Contains(crds, "groupsnapshot") {
+		t.Errorf("the cluster has group snapshots:\n%s", crds)
+	}
 	takeSnapshot(c, "data")
 	c.Kubectl("delete", "pod", "app", "ext4")
 	for _, name := range []string{"data", "ext4", "block"} {
@@ -75,8 +81,8 @@ func TestTakeover(t *testing.T) {
 		c.Exec(name, fmt.Sprintf(`test "$(head -c %d %s)" = %s`, len(name), path, name))
 	}
 	c.WaitReady("data")
-	if lines, _ := strconv.Atoi(c.Exec("data", countLines)); lines < o.lines {
-		t.Errorf("the moved volume has %d of %d lines", lines, o.lines)
+	if lines, _ := strconv.Atoi(c.Exec("data", countLines)); lines < o.writer.lines {
+		t.Errorf("the moved volume has %d of %d lines", lines, o.writer.lines)
 	}
 	snapshot := waitSnapshot(c, "data")
 
@@ -106,35 +112,33 @@ func (o *takeover) keptObjects() string {
 		`--output=jsonpath={range .items[*]}{.metadata.name} {.metadata.uid} {.metadata.annotations.eks\.amazonaws\.com/role-arn}{"\n"}{end}`)
 }
 
-// wantWriting waits until the writer's log has grown, with no line missing.
-func (o *takeover) wantWriting() {
-	o.t.Helper()
-	o.Eventually("the pod has gone on writing", func() error {
-		out, err := o.TryExec("app", countLines)
-		if err != nil {
-			return err
+// beginCreate has the other driver ask EC2 for a claim's volume, which stays in creating until finish is called.
+func (o *takeover) beginCreate(claim string) (finish func()) {
+	finish = o.EC2.Stall(ec2sim.WorkCreate, "")
+	startOnNode1(o.Cluster, cluster.Claim{Name: claim, Class: "ebs"}, cluster.Pod{Name: claim})
+	o.Eventually("the other driver has begun a create", func() error {
+		made := o.EC2.VolumesTagged("kubernetes.io/created-for/pvc/name", claim)
+		if len(made) == 0 {
+			return errors.New("EC2 has no volume for it")
 		}
-		lines, _ := strconv.Atoi(out)
-		if lines <= o.lines {
-			return fmt.Errorf("its log has %s lines", out)
-		}
-		o.lines = lines
+		o.volumes[claim] = made[0].ID
 		return nil
 	})
+	return finish
 }
 
-func (o *takeover) switchToCleat() {
+func (o *takeover) switchToCleat(finishCreate func()) {
 	_, err := o.TryKubectl("", "apply", "--server-side", "--force-conflicts", "--dry-run=server", "--kustomize=deploy/kubernetes")
 	if err == nil || !strings.Contains(err.Error(), "field is immutable") {
 		o.t.Fatalf("an apply over the workloads gives %v, want a refusal of their selectors", err)
 	}
 	o.follow(deleteWorkloads)
-	o.stopNodePlugins()
-	o.holdLease(cluster.DriverNamespace, leader.AttacherLease, 15*time.Second)
-	o.wantWriting()
+	finishCreate()
+	holdLease(o.Cluster, cluster.DriverNamespace, leader.AttacherLease, 15*time.Second)
+	o.writer.wantWriting()
 	o.Install(cluster.Install{})
 	o.WaitDriver()
-	o.wantWriting()
+	o.writer.wantWriting()
 }
 
 // refusesBesideAnother gives both a sidecar and the attacher work to do, and then ends the other controller.
@@ -163,7 +167,7 @@ func (o *takeover) refusesBesideAnother() {
 
 	// Without the binding, anyone who may edit the namespace could have written this Lease. The rest of the test runs beside it.
 	o.Kubectl("delete", "clusterrolebinding", "second-controller")
-	o.holdLease(o.Namespace, "ebs-csi-aws-com", time.Hour)
+	holdLease(o.Cluster, o.Namespace, "ebs-csi-aws-com", time.Hour)
 }
 
 func (o *takeover) switchBack() {
@@ -177,5 +181,24 @@ func (o *takeover) switchBack() {
 		"validatingadmissionpolicybindings,validatingadmissionpolicies,clusterrolebindings,clusterroles,rolebindings,roles,leases"); strings.Contains(left, "cleat") {
 		o.t.Errorf("something of Cleat's is left among\n%s", left)
 	}
-	o.Kubectl("apply", "--server-side", "--field-manager=eks", "--force-conflicts", "--filename=tests/e2e/testdata/predecessor.yaml")
+	o.Kubectl("apply", "--server-side", "--field-manager=eks", "--force-conflicts", "--filename="+cluster.PredecessorManifest)
+}
+
+const predecessorClass = `{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: ebs}, provisioner: ebs.csi.aws.com, volumeBindingMode: WaitForFirstConsumer}`
+
+// startOnNode1 makes a claim and its pod, and does not wait.
+func startOnNode1(c *cluster.Cluster, claim cluster.Claim, pod cluster.Pod) {
+	pod.Claim, pod.Node = claim.Name, cluster.Node1
+	c.CreateClaim(claim)
+	c.CreatePod(pod)
+}
+
+// holdLease writes a Lease as the other driver's controller would.
+func holdLease(c *cluster.Cluster, namespace, name string, duration time.Duration) {
+	c.Apply(fmt.Sprintf(`
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata: {name: %s, namespace: %s}
+spec: {holderIdentity: ebs-csi-controller-old, leaseDurationSeconds: %.0f, renewTime: %q}
+`, name, namespace, duration.Seconds(), time.Now().UTC().Format(metav1.RFC3339Micro)))
 }

@@ -24,7 +24,7 @@ const (
 // MaxReadLag is how far EC2's reads lag at most, unless Options.EC2 changes that.
 const MaxReadLag = 2 * time.Second
 
-// These two are also in config/endpoints.yaml.
+// These two are also in config/endpoints.yaml and config/redirect.yaml.
 const (
 	ec2Address = controlPlaneIP + ":8080"
 	imdsPort   = ":1338"

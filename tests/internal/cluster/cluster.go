@@ -34,6 +34,8 @@ type Options struct {
 	Install Install
 	// NoInstall leaves installing to the test: see Cluster.Install.
 	NoInstall bool
+	// Predecessor installs a stand-in for aws-ebs-csi-driver in place of Cleat. It makes, attaches and mounts volumes while its pods run.
+	Predecessor bool
 	// SecondZone adds Node3 in Zone2.
 	SecondZone bool
 	// Snapshots adds the CRDs of snapshots and group snapshots, and snapshot-controller. The shared cluster has them.

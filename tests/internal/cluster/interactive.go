@@ -20,6 +20,7 @@ func Interactive(options Options) (err error) {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
 	fmt.Println("Starting the cluster")
+	options.APIServerArgs = append(options.APIServerArgs, "--feature-gates=MutatingAdmissionPolicy=true", "--runtime-config=admissionregistration.k8s.io/v1beta1=true")
 	s, err := startTestbed(ctx, options)
 	if err != nil {
 		dir, _ := s.keepLogs("interactive")
@@ -27,7 +28,8 @@ func Interactive(options Options) (err error) {
 	}
 	enter := filepath.Join(checkout, "out", "cluster", "enter")
 	defer func() { err = errors.Join(err, os.Remove(enter), s.stop()) }()
-	if err := errors.Join(s.writeScripts(enter), s.serveFaults(), s.writeOverlay(ctx, options.Install)); err != nil {
+	_, err = s.command(ctx, config("redirect.yaml"), "kubectl", "create", "--filename=-")
+	if err := errors.Join(err, s.writeScripts(enter), s.serveFaults()); err != nil {
 		return err
 	}
 	fmt.Println("The cluster is ready. In it, kubectl, kubectl cleat and helm work, and so do these:")
@@ -37,9 +39,9 @@ func Interactive(options Options) (err error) {
 	for _, command := range faultCommands {
 		fmt.Printf(row, command.usage(), command.help)
 	}
-	fmt.Printf(`Cleat's install, with this cluster's image and endpoints, is the kustomization %s. Logs are in %s.
-From another terminal or a script: %s [COMMAND]
-`, s.path("overlay"), s.path("log"), enter)
+	fmt.Printf(`The manifests, the chart and the examples work as they are: pods get this checkout's image, and the simulator as EC2.
+Logs are in %s. From another terminal or a script: %s [COMMAND]
+`, s.path("log"), enter)
 
 	if !term.IsTerminal(int(os.Stdin.Fd())) {
 		fmt.Println("Interrupt this process to remove the cluster.")

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -215,16 +214,6 @@ func (n Node) TryRun(script string) (string, error) {
 func (n Node) LoadImage(archive string) {
 	n.c.t.Helper()
 	n.c.Must(n.loadImages(n.c.t.Context(), []string{archive}))
-}
-
-// Listen makes a Unix socket at a path on the node. Closing the listener removes it.
-func (n Node) Listen(socket string) net.Listener {
-	n.c.t.Helper()
-	socket = fmt.Sprintf("/proc/%d/root%s", n.pid.Load(), socket)
-	n.c.Must(os.MkdirAll(filepath.Dir(socket), 0o750))
-	listener, err := new(net.ListenConfig).Listen(n.c.t.Context(), "unix", socket)
-	n.c.Must(err)
-	return listener
 }
 
 // Spawn starts a shell script on the node, and returns when it has printed a line. It runs until kill is called.

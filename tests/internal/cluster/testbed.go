@@ -32,13 +32,15 @@ type testbed struct {
 	certificate string
 	machines    []*machine
 	servers     []*http.Server
+
+	stopPredecessor func()
 }
 
 var testbeds atomic.Int64
 
 // startTestbed also returns the testbed with an error, so that its logs can be kept. The caller stops it.
 func startTestbed(ctx context.Context, options Options) (*testbed, error) {
-	s := &testbed{options: options}
+	s := &testbed{options: options, stopPredecessor: func() {}}
 	var err error
 	if s.sandbox, err = newSandbox(fmt.Sprint("cluster", testbeds.Add(1))); err != nil {
 		return s, err
@@ -91,7 +93,12 @@ func (s *testbed) bootstrap(ctx context.Context) error {
 			return err
 		}
 	}
-	if !s.options.NoInstall {
+	switch {
+	case s.options.Predecessor:
+		if err := s.installPredecessor(ctx); err != nil {
+			return err
+		}
+	case !s.options.NoInstall:
 		if err := s.install(ctx, s.options.Install); err != nil {
 			return err
 		}
@@ -120,6 +127,7 @@ func (s *testbed) startSnapshotController(ctx context.Context) error {
 }
 
 func (s *testbed) stop() error {
+	s.stopPredecessor()
 	var err error
 	for _, m := range s.machines {
 		err = errors.Join(err, removeCgroup(m.cgroup))

@@ -14,6 +14,7 @@ func main() {
 	cluster.RunIfFaultCommand()
 	options := cluster.Options{Snapshots: true, SecondZone: true}
 	pflag.BoolVar(&options.NoInstall, "no-install", false, "leave Cleat out")
+	pflag.BoolVar(&options.Predecessor, "predecessor", false, "install a stand-in for aws-ebs-csi-driver in place of Cleat, to try a trial or a takeover")
 	pflag.StringArrayVar(&options.Images, "image", nil, "a further image archive for the nodes")
 	pflag.StringArrayVar(&options.Install.ControllerArgs, "controller-arg", nil, "a further flag for the controller")
 	pflag.StringArrayVar(&options.Install.NodeArgs, "node-arg", nil, "a further flag for the node plugin")
