@@ -152,15 +152,12 @@ func (d *disks) plug(a Attachment, v Volume, devDir string, xen bool) {
 		return
 	}
 	d.report("attaching", v.ID, d.withFile(v, func(file *os.File) error {
-		loop, err := newLoopDevice(file)
+		loop, err := newLoopDevice(file, a.Trim)
 		if err != nil {
 			return err
 		}
 		dev := &device{loop: loop}
 		d.devices[key] = dev
-		if err := loop.setDiscard(a.Trim); err != nil {
-			return err
-		}
 		if xen {
 			return dev.makeNodes(devDir, filepath.Base(xenName(a.Device)), "", "")
 		}

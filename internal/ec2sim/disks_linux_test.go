@@ -2,15 +2,20 @@ package ec2sim_test
 
 import (
 	"bytes"
+	"context"
 	"encoding/binary"
 	"io"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
+	"unsafe"
 
 	"github.com/aws/aws-sdk-go-v2/service/ec2"
+	"golang.org/x/sys/unix"
 
 	"github.com/cleat/cleat/internal/ec2sim"
 	"github.com/cleat/cleat/internal/testutil/testenv"
@@ -146,4 +151,111 @@ func TestCloseReleasesAPartitionedDisk(t *testing.T) {
 	ok(t, w.Close())
 	eventually(t, "the loop device is free", func() bool { return len(loops()) == 0 })
 	equal(t, len(must(os.ReadDir(w.diskDir)))+len(must(filepath.Glob(inst.DevDir+"/nvme*"))), 0)
+}
+
+func allocated(t *testing.T, path string) int64 {
+	var stat unix.Stat_t
+	ok(t, unix.Stat(path, &stat))
+	return stat.Blocks * 512
+}
+
+func discard(device *os.File, offset, length uint64) error {
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, device.Fd(), unix.BLKDISCARD, uintptr(unsafe.Pointer(&[2]uint64{offset, length}))); errno != 0 {
+		return errno
+	}
+	return nil
+}
+
+func TestOnlyAnAttachmentWithTrimDiscards(t *testing.T) {
+	const mib = 1 << 20
+	w := newDiskWorld(t)
+	id, inst := w.AddVolume(ec2sim.Volume{}).ID, w.instance()
+	device := w.open(id, inst, os.O_SYNC)
+	must(device.WriteAt(bytes.Repeat([]byte("data"), mib), 0))
+	w.UpdateVolume(id, func(v *ec2sim.Volume) { v.TrimOnAttach = true })
+	contains(t, discard(device, mib, 3*mib), "not supported")
+	ok(t, device.Close())
+	ok(t, w.Detach(id, inst.ID))
+
+	device = w.open(id, inst, 0)
+	before := allocated(t, must(w.DiskFile(id)))
+	ok(t, discard(device, mib, 3*mib))
+	equal(t, before-allocated(t, must(w.DiskFile(id))), 3*mib)
+	equal(t, read(device, mib-4, 8), "data\x00\x00\x00\x00")
+
+	w.Update(func(s *ec2sim.Settings) { s.Quirks.TrimmedReadsNoise = true })
+	ok(t, device.Close())
+	ok(t, w.Detach(id, inst.ID))
+	file := must(os.Open(must(w.DiskFile(id))))
+	defer file.Close()
+	equal(t, read(file, mib-4, 4), "data")
+	equal(t, strings.Count(read(file, mib, 4096), "\x00") < 100, true)
+}
+
+func TestOnlyTheActiveZoneWrites(t *testing.T) {
+	w := newDiskWorld(t)
+	id := w.AddVolume(ec2sim.Volume{StandbyZone: zoneB}).ID
+	first := w.open(id, w.instance(), os.O_SYNC)
+	second := w.open(id, w.AddInstance(ec2sim.Instance{Zone: zoneB, DevDir: t.TempDir()}), os.O_SYNC)
+	writes := func(device *os.File, text string) bool {
+		_, err := device.WriteAt([]byte(text), 0)
+		return err == nil
+	}
+	equal(t, []bool{writes(first, "first"), writes(second, "early")}, []bool{true, false})
+	ok(t, w.FailOver(id))
+	equal(t, w.Volume(id).Zone, zoneB)
+	equal(t, writes(first, "stale"), false)
+	equal(t, read(second, 0, 5), "first")
+	equal(t, writes(second, "later"), true)
+	w.UpdateVolume(id, func(v *ec2sim.Volume) { v.Impaired = true })
+	equal(t, writes(second, "never"), false)
+}
+
+// A writer puts each number on one disk and then on the other, at an offset that was a hole. A snapshot must hold an
+// unbroken run of them, and the second disk can be at most one behind.
+func TestSnapshotsOfBusyDisksAreCrashConsistent(t *testing.T) {
+	const stride, most = 128 << 10, 8000
+	w := newDiskWorld(t)
+	w.Update(func(s *ec2sim.Settings) { s.SnapshotInterval = 0 })
+	inst := w.instance()
+	volumes := []string{w.AddVolume(ec2sim.Volume{}).ID, w.AddVolume(ec2sim.Volume{}).ID}
+	var devices []*os.File
+	for i, id := range volumes {
+		ok(t, w.Attach(id, inst.ID, "/dev/sd"+string(rune('f'+i))))
+		devices = append(devices, must(os.OpenFile(link(inst, id), os.O_RDWR|unix.O_DIRECT, 0)))
+		defer devices[i].Close()
+	}
+	var written atomic.Int64
+	var writer sync.WaitGroup
+	ctx, stop := context.WithCancel(t.Context())
+	defer writer.Wait()
+	defer stop()
+	writer.Go(func() {
+		block := must(unix.Mmap(-1, 0, 4096, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))
+		for block[0] = 1; ctx.Err() == nil && written.Load() < most; written.Add(1) {
+			for _, device := range devices {
+				must(device.WriteAt(block, written.Load()*stride))
+			}
+			time.Sleep(100 * time.Microsecond)
+		}
+	})
+	for range 4 {
+		eventually(t, "there is data", func() bool { return written.Load() > 0 })
+		acknowledged := written.Load()
+		counts := map[string]int64{}
+		for _, snap := range must(w.snapshotGroup(inst.ID)) {
+			restored := w.AddVolume(ec2sim.Volume{SnapshotID: *snap.SnapshotId}).ID
+			file := must(os.Open(must(w.DiskFile(restored))))
+			for read(file, counts[*snap.VolumeId]*stride, 1) == "\x01" {
+				counts[*snap.VolumeId]++
+			}
+			if next, err := file.Seek(counts[*snap.VolumeId]*stride, unix.SEEK_DATA); err == nil {
+				t.Fatalf("a snapshot lacks write %d, and has write %d", counts[*snap.VolumeId], next/stride)
+			}
+			ok(t, file.Close())
+		}
+		if first, second := counts[volumes[0]], counts[volumes[1]]; second < acknowledged || first < second || first > second+1 {
+			t.Fatalf("after %d writes to both disks, the snapshots have %d and %d", acknowledged, first, second)
+		}
+	}
 }

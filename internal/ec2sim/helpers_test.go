@@ -174,3 +174,15 @@ func (w world) attached() (volume, instance string) {
 	ok(w.t, w.Attach(volume, instance, "/dev/xvdaa"))
 	return volume, instance
 }
+
+// snapshotGroup snapshots an instance's volumes, apart from its root.
+func (w world) snapshotGroup(instance string, excluded ...string) ([]types.SnapshotInfo, error) {
+	out, err := w.ec2.CreateSnapshots(w.t.Context(), &ec2.CreateSnapshotsInput{
+		InstanceSpecification: &types.InstanceSpecification{InstanceId: &instance, ExcludeBootVolume: new(true), ExcludeDataVolumeIds: excluded},
+		TagSpecifications:     tagged("snapshot", "group", "a"), CopyTagsFromSource: "volume",
+	})
+	if err != nil {
+		return nil, err
+	}
+	return out.Snapshots, nil
+}

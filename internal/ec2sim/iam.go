@@ -68,7 +68,7 @@ func (s *Sim) mayReEncrypt(r *request, fromARN, toARN string) bool {
 	for action, key := range map[string]string{"kms:ReEncryptFrom": fromARN, "kms:ReEncryptTo": toARN} {
 		a := s.newAccess(action, key)
 		a.context["kms:viaservice"] = one("ec2." + s.config.Region + ".amazonaws.com")
-		if allowed, denied := policy.evaluate(a); denied || !allowed && key != s.keyARN(defaultKMSKey) {
+		if allowed, denied := policy.evaluate(a); denied || !allowed && key != s.keyARN(DefaultKMSKey) {
 			return false
 		}
 	}

@@ -14,31 +14,57 @@ import (
 // loopDevice is held open and set to clear itself on its last close. So it cannot outlive a simulator that is killed,
 // and releasing it cannot hit a device that has since become somebody else's.
 type loopDevice struct {
-	name string
-	file *os.File
+	number  int
+	name    string
+	file    *os.File
+	discard bool
 }
 
-func newLoopDevice(backing *os.File) (*loopDevice, error) {
+// firstWithoutDiscard is where the numbers of loop devices without discard begin. Linux cannot turn it on again, even for
+// a device's next user. So these are removed after use, and are the last that it would offer to others meanwhile.
+const firstWithoutDiscard = 1000
+
+func loopControl(request uintptr, number int) (int, error) {
 	control, err := os.OpenFile("/dev/loop-control", os.O_RDWR, 0)
 	if err != nil {
-		return nil, err
+		return 0, err
 	}
 	defer control.Close()
-	// Another process can take the free device first.
-	for range 1000 {
-		var number int
-		if number, err = unix.IoctlRetInt(int(control.Fd()), unix.LOOP_CTL_GET_FREE); err != nil {
-			break
+	result, _, errno := unix.Syscall(unix.SYS_IOCTL, control.Fd(), request, uintptr(number))
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(result), nil
+}
+
+func newLoopDevice(backing *os.File, discard bool) (loop *loopDevice, err error) {
+	// Another process can take or remove a free device first.
+	for try := range 1000 {
+		loop = &loopDevice{number: firstWithoutDiscard + try, discard: discard}
+		if discard {
+			loop.number, err = freeLoopWithDiscard()
+		} else if _, err = loopControl(unix.LOOP_CTL_ADD, loop.number); errors.Is(err, unix.EEXIST) {
+			err = nil
 		}
-		loop := &loopDevice{name: fmt.Sprintf("loop%d", number)}
-		if err = loop.configure(backing); err == nil {
+		if loop.name = fmt.Sprintf("loop%d", loop.number); err == nil {
+			err = loop.configure(backing)
+		}
+		if err == nil {
 			return loop, nil
 		}
-		if !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.ENXIO) {
+		if !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.ENXIO) && !errors.Is(err, os.ErrNotExist) {
 			break
 		}
 	}
 	return nil, fmt.Errorf("making a loop device: %w", err)
+}
+
+func freeLoopWithDiscard() (int, error) {
+	number, err := loopControl(unix.LOOP_CTL_GET_FREE, 0)
+	if err == nil && number >= firstWithoutDiscard {
+		return loopControl(unix.LOOP_CTL_ADD, -1) // That takes the lowest number that has no device.
+	}
+	return number, err
 }
 
 func (l *loopDevice) configure(backing *os.File) error {
@@ -50,6 +76,9 @@ func (l *loopDevice) configure(backing *os.File) error {
 	copy(config.Info.File_name[:len(config.Info.File_name)-1], backing.Name())
 	if err = unix.IoctlLoopConfigure(l.fd(), &config); err == nil {
 		err = l.makeWritable()
+	}
+	if err == nil && !l.discard {
+		err = os.WriteFile(l.sysfs()+"/queue/discard_max_bytes", []byte("0"), 0)
 	}
 	if err != nil {
 		l.file.Close()
@@ -84,22 +113,12 @@ func (l *loopDevice) resize() error { return unix.IoctlSetInt(l.fd(), unix.LOOP_
 func (l *loopDevice) makeWritable() error { return unix.IoctlSetPointerInt(l.fd(), unix.BLKROSET, 0) }
 
 func (l *loopDevice) close() error {
-	return errors.Join(l.makeWritable(), l.setDiscard(true), l.file.Close())
-}
-
-// setDiscard turns TRIM on or off. The limit stays on a loop device from one user to the next.
-func (l *loopDevice) setDiscard(on bool) error {
-	path := l.sysfs() + "/queue/discard_max_bytes"
-	limit, err := os.ReadFile(path)
-	if err != nil || on == (string(limit) != "0\n") {
-		return err
+	err := errors.Join(l.makeWritable(), l.file.Close())
+	if !l.discard {
+		// One that is still open stays, for the next disk without discard.
+		_, _ = loopControl(unix.LOOP_CTL_REMOVE, l.number)
 	}
-	if limit = []byte("0"); on {
-		if limit, err = os.ReadFile(l.sysfs() + "/queue/discard_max_hw_bytes"); err != nil {
-			return err
-		}
-	}
-	return os.WriteFile(path, limit, 0)
+	return err
 }
 
 // setFenced moves the device far past the end of its file, or back. There it has no size, and all of its I/O fails,

@@ -158,7 +158,7 @@ func (s *Sim) provision(r *request, v Volume, inherit func(*request, *Volume) *E
 	}
 	v.Shape, v.ID, v.State, v.Created = withDefaults(v.Shape), s.newID("vol"), Creating, s.now
 	if v.Encrypted = v.Encrypted || v.KMSKey != "" || s.settings.EncryptByDefault; v.Encrypted {
-		v.KMSKey = s.keyARN(cmp.Or(v.KMSKey, defaultKMSKey))
+		v.KMSKey = s.keyARN(cmp.Or(v.KMSKey, DefaultKMSKey))
 	}
 	s.registerVolume(v)
 	if use.volumeID = v.ID; v.ClientToken != "" {
@@ -166,7 +166,7 @@ func (s *Sim) provision(r *request, v Volume, inherit func(*request, *Volume) *E
 	}
 	r.created = v.ID
 	if snap := s.snapshot(v.SnapshotID); snap.Encrypted {
-		s.meta[v.ID].reEncryptDenied = !s.mayReEncrypt(r, s.keyARN(cmp.Or(snap.KMSKey, defaultKMSKey)), v.KMSKey)
+		s.meta[v.ID].reEncryptDenied = !s.mayReEncrypt(r, s.keyARN(cmp.Or(snap.KMSKey, DefaultKMSKey)), v.KMSKey)
 	}
 	if !r.fault.Stall {
 		s.finishAfter(WorkCreate, v.ID, s.drawDuration(s.settings.Latency.Create, WorkCreate, v.ID), func() { s.completeCreate(v.ID, r.fault.FailWork) })
@@ -311,7 +311,8 @@ func (s *Sim) completeCreate(id string, fail bool) {
 	})
 }
 
-const defaultKMSKey = "0a1b2c3d-0000-4000-8000-00000000aeb5"
+// DefaultKMSKey is the id of the account's default key for EBS.
+const DefaultKMSKey = "0a1b2c3d-0000-4000-8000-00000000aeb5"
 
 func (s *Sim) keyARN(key string) string {
 	if strings.HasPrefix(key, "arn:") {
