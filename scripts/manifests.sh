@@ -7,6 +7,7 @@ cd "${1:-$(dirname "$0")/../deploy}"
 
 render() {
   echo "# Made from deploy/chart by \`make manifests\`. Do not edit."
+  echo "# Only a release publishes an image. From a checkout, build your own first: see docs/install.md."
   "$helm" template kustomize chart --namespace kube-system --kube-version 1.34.0 \
     --set controller.userAgentExtra=kustomize --set sidecars.snapshotter.forceEnable=true "$@" | sed '/^# Source: /d; /^ *$/d'
 }

@@ -1,5 +1,6 @@
 # Made from values.yaml by `make manifests`, for templates/values-check.yaml. Do not edit.
 image:
+  containerRegistry: ""
   repository: ghcr.io/cleat/cleat
   tag: ""
   pullPolicy: IfNotPresent
@@ -7,6 +8,9 @@ imagePullSecrets: []
 driverName: ebs.csi.aws.com
 nameOverride: aws-ebs-csi-driver
 customLabels: {}
+nodeComponentOnly: false
+additionalDaemonSets: {}
+debugLogs: false
 proxy:
   http_proxy: ""
   no_proxy: ""
@@ -21,6 +25,7 @@ defaultStorageClass:
   enabled: false
 storageClasses: []
 volumeSnapshotClasses: []
+backupSchedules: []
 useOldCSIDriver: false
 nodeAllocatableUpdatePeriodSeconds: -1
 admissionPolicies:
@@ -32,6 +37,8 @@ controller:
   labelTags: "off"
   autoGrow: "off"
   labelTagsAllow: []
+  deletionHold: ""
+  lostZoneTimeout: ""
   region: ""
   k8sTagClusterId: ""
   extraVolumeTags: {}
@@ -48,11 +55,13 @@ controller:
   envFrom: []
   otelTracing: {}
   enableMetrics: false
+  httpEndpoint: ""
   enablePrometheusAnnotations: true
   serviceMonitor:
     forceEnable: false
     labels: {}
     interval: 15s
+    relabelings: []
   serviceAccount:
     create: true
     name: ebs-csi-controller-sa
@@ -66,6 +75,9 @@ controller:
       maxUnavailable: 1
   podDisruptionBudget:
     enabled: true
+    maxUnavailable: ""
+    minAvailable: ""
+    unhealthyPodEvictionPolicy: AlwaysAllow
   deploymentAnnotations: {}
   podAnnotations: {}
   podLabels: {}
@@ -101,8 +113,13 @@ controller:
   initContainers: []
   volumes: []
   volumeMounts: []
+  socketDirVolume: {}
 node:
+  enableLinux: true
+  namespaceOverride: ""
   resizeRepair: act
+  trimInterval: ""
+  trialVolumes: -1
   kubeletPath: /var/lib/kubelet
   selinux: false
   legacyXFS: false
@@ -121,6 +138,7 @@ node:
     forceEnable: false
     labels: {}
     interval: 15s
+    relabelings: []
   serviceAccount:
     create: true
     name: ebs-csi-node-sa

@@ -1,7 +1,9 @@
-# A value that aws-ebs-csi-driver's chart also has means the same here. Any value not in this file is refused by name.
+# A value that aws-ebs-csi-driver's chart also has means the same here. Those of its values that are not in this file
+# have no effect, and Helm's notes name them, or are refused with the reason. Any other value is refused by name.
 # After an edit, run `make manifests`.
 
 image:
+  containerRegistry: "" # put before every image's repository, so end it with a slash
   repository: ghcr.io/cleat/cleat
   tag: "" # the chart's appVersion
   pullPolicy: IfNotPresent
@@ -14,6 +16,13 @@ driverName: ebs.csi.aws.com
 # The label app.kubernetes.io/name. It is part of the workloads' selectors, which cannot change.
 nameOverride: aws-ebs-csi-driver
 customLabels: {}
+
+# Installs the node plugin alone, where the controller runs in another cluster.
+nodeComponentOnly: false
+# More DaemonSets of the node plugin, by name. Each has values that are merged over those of node.
+additionalDaemonSets: {}
+# Sets every log level to 7, and logs the AWS SDK's requests.
+debugLogs: false
 
 proxy:
   http_proxy: ""
@@ -36,12 +45,21 @@ defaultStorageClass:
 storageClasses: []
 volumeSnapshotClasses: []
 
+# Each entry is a CronJob that runs `kubectl cleat backup`, under an account that can do nothing else:
+#   - name: postgres # the CronJob is cleat-backup-postgres
+#     namespace: databases
+#     target: sts/postgres # or pod/NAME or pvc/NAME
+#     schedule: "17 * * * *"
+#     keep: 48 # or an age, such as 30d
+#     # and if need be: class (a VolumeGroupSnapshotClass), timeout, timeZone and suspend
+backupSchedules: []
+
 # Leaves fsGroupPolicy out of the CSIDriver.
 useOldCSIDriver: false
 # How often kubelet asks for the attach limit. 0 is never; -1 is the default, 10.
 nodeAllocatableUpdatePeriodSeconds: -1
 
-# The policies that narrow what the two service accounts may write: see docs/security.md.
+# The policies that narrow what the service accounts may write: see docs/security.md.
 admissionPolicies:
   enabled: true
 
@@ -54,6 +72,10 @@ controller:
   autoGrow: "off" # see docs/auto-grow.md
   # The labels and annotations that labelTags makes into tags, each as [SOURCE:]KEY[=TAG].
   labelTagsAllow: []
+  # How long a deleted claim's volume is kept, such as 72h or 7d. Without a hold it is deleted at once.
+  deletionHold: ""
+  # How long a zone may be silent before its Multi-AZ volumes are moved out, such as 5m. If blank, a person decides.
+  lostZoneTimeout: ""
 
   region: ""
   k8sTagClusterId: ""
@@ -72,13 +94,15 @@ controller:
   envFrom: []
   otelTracing: {} # otelServiceName and otelExporterEndpoint
 
-  # Metrics are always served. This adds a Service for them.
+  # The plugin always serves metrics. This makes the sidecars serve theirs, and adds a Service for each.
   enableMetrics: false
+  httpEndpoint: "" # where the plugin serves them; :3301 if blank
   enablePrometheusAnnotations: true
   serviceMonitor:
     forceEnable: false # otherwise made only where its API is served
     labels: {}
     interval: 15s
+    relabelings: []
 
   serviceAccount:
     create: true
@@ -93,6 +117,10 @@ controller:
       maxUnavailable: 1
   podDisruptionBudget:
     enabled: true
+    # Set at most one of these two, to a number or a percentage. With neither, one pod may be unavailable.
+    maxUnavailable: ""
+    minAvailable: ""
+    unhealthyPodEvictionPolicy: AlwaysAllow
   deploymentAnnotations: {}
   podAnnotations: {}
   podLabels: {}
@@ -131,9 +159,14 @@ controller:
   initContainers: []
   volumes: []
   volumeMounts: []
+  socketDirVolume: {} # the source of the socket's volume; an emptyDir if blank
 
 node:
+  enableLinux: true # false leaves the DaemonSet out
+  namespaceOverride: ""
   resizeRepair: act # off, report or act: see docs/resize.md
+  trimInterval: "" # how often filesystems are trimmed; 24h if blank, and 0 is never
+  trialVolumes: -1 # how many volumes a trial may attach to a node; -1 is the default, 2
   kubeletPath: /var/lib/kubelet
   selinux: false
   legacyXFS: false
@@ -154,6 +187,7 @@ node:
     forceEnable: false
     labels: {}
     interval: 15s
+    relabelings: []
 
   serviceAccount:
     create: true
@@ -181,7 +215,7 @@ node:
           - matchExpressions:
               - { key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate, auto, hybrid] }
   tolerateAllTaints: true
-  # Used when tolerateAllTaints is false. The start-up taint is always tolerated.
+  # Used when tolerateAllTaints is false. The start-up taint and those of autoscalers are always tolerated.
   tolerations:
     - { effect: NoExecute, operator: Exists, tolerationSeconds: 300 }
   resources:

@@ -46,15 +46,24 @@ func tryRender(t *testing.T, release, values string, flags ...string) (rendered,
 	if err != nil {
 		return nil, errors.New(stderr.String())
 	}
+	return split(t, out), nil
+}
+
+func split(t *testing.T, out []byte) rendered {
+	t.Helper()
 	objects := rendered{}
 	for document := range bytes.SplitSeq(out, []byte("\n---\n")) {
 		var object metav1.PartialObjectMetadata
 		if err := yaml.Unmarshal(document, &object); err != nil {
 			t.Fatalf("%v in\n%s", err, document)
 		}
-		objects[object.Kind+"/"+object.Name] = document
+		key := object.Kind + "/" + object.Name
+		if objects[key] != nil {
+			t.Errorf("%s is there twice", key)
+		}
+		objects[key] = document
 	}
-	return objects, nil
+	return objects
 }
 
 func render(t *testing.T, release, values string, flags ...string) rendered {
@@ -137,6 +146,9 @@ func TestSelectorsAllowATakeover(t *testing.T) {
 			}
 			wantEqual(t, "the selector of "+app, workload.selector.MatchLabels, want)
 			want["app.kubernetes.io/part-of"], want["team"] = "cleat", "storage"
+			if instance != "" {
+				want["app.kubernetes.io/component"] = "csi-driver"
+			}
 			wantEqual(t, "the pods' labels of "+app, workload.labels, want)
 		}
 	}
@@ -214,6 +226,12 @@ func TestTheNodeOnlyReportsWhatItMayNotWrite(t *testing.T) {
 	}
 }
 
+func TestDurationsAsPeopleTypeThem(t *testing.T) {
+	controller, node := workloads(t, render(t, "ebs", `{controller: {deletionHold: "1D 12h", lostZoneTimeout: 5m}, node: {trimInterval: 0}}`))
+	wantArgs(t, controller.Template.Spec.Containers[0], "--deletion-hold=1d12h", "--lost-zone-timeout=5m")
+	wantArgs(t, node.Template.Spec.Containers[0], "--trim-interval=0")
+}
+
 func TestStraySpacesAreDropped(t *testing.T) {
 	controller, node := workloads(t, render(t, "ebs", `{controller: {k8sTagClusterId: " prod "}, node: {kubeletPath: "/data "}}`))
 	wantArgs(t, controller.Template.Spec.Containers[0], "--k8s-tag-cluster-id=prod")
@@ -237,24 +255,28 @@ func TestExternalAttacherReplacesTheBuiltInOne(t *testing.T) {
 
 func TestBadValuesAreNamed(t *testing.T) {
 	wantRefused(t, map[string][]string{
-		"{fips: true, controler: {}}":                                {"fips is not supported", "controler is not supported"},
-		"node: {enableWindows: true}":                                {"node.enableWindows is not supported: Cleat has no plugin for Windows"},
-		"sidecars: {livenessProbe: {resources: {}}}":                 {"sidecars.livenessProbe is not supported: the plugins serve"},
-		"controller: {serviceaccount: {name: a}}":                    {"controller.serviceaccount is not supported: did you mean serviceAccount?"},
-		"controller: {volumeModificationFeature: {enabled: true}}":   {"use a VolumeAttributesClass"},
-		"controller: {otelTracing: {endpoint: a}}":                   {"controller.otelTracing.endpoint is not supported"},
-		`node: {selinux: "false"}`:                                   {"node.selinux must be true or false"},
-		"node: {volumeAttachLimit: many}":                            {"node.volumeAttachLimit must be a whole number"},
-		"node: {volumeAttachLimit: 9, reservedVolumeAttachments: 1}": {"cannot be combined"},
-		"node: {env: {A: b}}":                                        {"node.env must be a list"},
-		"controller: {extraVolumeTags: [a]}":                         {"controller.extraVolumeTags must be a map"},
-		`controller: {extraVolumeTags: {a: "b,c=d"}}`:                {"controller.extraVolumeTags", "has a comma"},
-		"controller: {driftRepair: true}":                            {"controller.driftRepair is true: use off, report or act"},
-		"image: {repository: example.com/aws-ebs-csi-driver}":        {"image.repository names the image of aws-ebs-csi-driver"},
-		"image: {tag: 1.10}":                                         {"image.tag is text, but was read as 1.1: put it in quotes"},
-		"controller: {k8sTagClusterId: 111122223333}":                {"controller.k8sTagClusterId is text"},
-		"controller: {extraVolumeTags: {a: 012, b: yes}}":            {"extraVolumeTags.a is text, but was read as 10", "extraVolumeTags.b is text"},
-		"storageClasses: [{parameters: {}}]":                         {"needs a name"},
+		"{fips: true, controler: {}}":                                               {"fips is not supported", "controler is not supported"},
+		"node: {windowsHostProcess: true}":                                          {"node.windowsHostProcess is not supported: Cleat has no plugin for Windows"},
+		"{k8sTagClusterId: prod}":                                                   {"did you mean controller.k8sTagClusterId?"},
+		`node: {volumeAttachLimit: "010", trimInterval: 7d}`:                        {"node.volumeAttachLimit must be a whole number", "node.trimInterval must be 0 or a duration"},
+		"controller: {deletionHold: 3M, lostZoneTimeout: 300}":                      {"controller.deletionHold must be 0 or a duration", "lostZoneTimeout must be 0 or a duration"},
+		"controller: {lostZoneTimeout: 5m, failover: off, httpEndpoint: localhost}": {"needs controller.failover", "must be HOST:PORT"},
+		"node: {additionalArgs: [--driver-name=a.b]}":                               {"use the value driverName"},
+		"controller: {serviceaccount: {name: a}}":                                   {"controller.serviceaccount is not supported: did you mean serviceAccount?"},
+		"controller: {volumeModificationFeature: {enabled: true}}":                  {"use a VolumeAttributesClass"},
+		"controller: {otelTracing: {endpoint: a}}":                                  {"controller.otelTracing.endpoint is not supported"},
+		`node: {selinux: "false"}`:                                                  {"node.selinux must be true or false"},
+		"node: {volumeAttachLimit: many}":                                           {"node.volumeAttachLimit must be a whole number"},
+		"node: {volumeAttachLimit: 9, reservedVolumeAttachments: 1}":                {"cannot be combined"},
+		"node: {env: {A: b}}":                                                       {"node.env must be a list"},
+		"controller: {extraVolumeTags: [a]}":                                        {"controller.extraVolumeTags must be a map"},
+		`controller: {extraVolumeTags: {a: "b,c=d"}}`:                               {"controller.extraVolumeTags", "has a comma"},
+		"controller: {driftRepair: true}":                                           {"controller.driftRepair is true: use off, report or act"},
+		"image: {repository: example.com/aws-ebs-csi-driver}":                       {"image.repository names the image of aws-ebs-csi-driver"},
+		"image: {tag: 1.10}":                                                        {"image.tag is text, but was read as 1.1: put it in quotes"},
+		"controller: {k8sTagClusterId: 111122223333}":                               {"controller.k8sTagClusterId is text"},
+		"controller: {extraVolumeTags: {a: 012, b: yes}}":                           {"extraVolumeTags.a is text, but was read as 10", "extraVolumeTags.b is text"},
+		"storageClasses: [{parameters: {}}]":                                        {"needs a name"},
 	})
 }
 

@@ -26,6 +26,8 @@ controller: {enableMetrics: true, labelTags: act, autoGrow: act, serviceMonitor:
 node: {enableMetrics: true, hostNetwork: true, tolerateAllTaints: false, serviceMonitor: {forceEnable: true}}
 sidecars: {snapshotter: {forceEnable: true}, attacher: {enabled: true}}
 defaultStorageClass: {enabled: true}
+additionalDaemonSets: {large: {nodeSelector: {size: large}, volumeAttachLimit: 60}}
+backupSchedules: [{name: db, namespace: db, target: sts/db, schedule: "@daily", keep: 7}]
 `
 
 func all[T any](t *testing.T, objects rendered, kinds ...string) (found []T) {
@@ -143,6 +145,9 @@ func TestATrialCannotActOnTheCluster(t *testing.T) {
 	wantArgs(t, node.Spec.Containers[0], name)
 	wantEqual(t, "the pre-stop hook", node.Spec.Containers[0].Lifecycle.PreStop.Exec.Command[1:], []string{"pre-stop-hook", name})
 	wantEqual(t, "the priority classes", controller.Spec.PriorityClassName+node.Spec.PriorityClassName, "")
+	if bytes.Contains(objects["DaemonSet/cleat-trial-node-large"], []byte("--volume-attach-limit")) {
+		t.Error("a trial reports the whole node's attach limit")
+	}
 	for _, role := range all[rbacv1.ClusterRole](t, objects, "ClusterRole") {
 		for _, rule := range role.Rules {
 			may := func(verb, resource string) bool {

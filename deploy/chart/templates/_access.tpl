@@ -1,3 +1,12 @@
+{{/* The API server's name for a plugin's account: (list $ "node"). */}}
+{{- define "cleat.user" -}}
+system:serviceaccount:{{ include "cleat.namespace" . }}:{{ (get (first .).Values (last .)).serviceAccount.name }}
+{{- end }}
+
+{{- define "cleat.sharesAccount" -}}
+{{ if and (not .Values.nodeComponentOnly) (eq (include "cleat.user" (list . "controller")) (include "cleat.user" (list . "node"))) }}true{{ end }}
+{{- end }}
+
 {{/*
 Binds a ClusterRole to a plugin's account and opens the role, whose rules follow the include:
 (list $ "controller" ROLE BINDING).
@@ -12,7 +21,7 @@ metadata:
   labels: {{- include "cleat.labels" $ | nindent 4 }}
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $role }} }
 subjects:
-  - { kind: ServiceAccount, name: {{ (get $.Values (index . 1)).serviceAccount.name }}, namespace: {{ $.Release.Namespace }} }
+  - { kind: ServiceAccount, name: {{ (get $.Values (index . 1)).serviceAccount.name }}, namespace: {{ include "cleat.namespace" (slice . 0 2) }} }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -23,8 +32,8 @@ rules:
 {{- end }}
 
 {{/*
-Binds a policy to one account's writes of some resources and opens it; its validations follow the include:
-(list $ "controller" NAME API-GROUP RESOURCES OPERATIONS).
+Binds a policy to the writes of some resources by the controller, the node plugin or the backups, and opens it.
+Its validations follow the include: (list $ "controller" NAME API-GROUP RESOURCES OPERATIONS).
 */}}
 {{- define "cleat.policy" }}
 {{- $ := first . }}
@@ -54,7 +63,19 @@ spec:
         operations: [{{ index . 5 }}]
   matchConditions:
     - name: account
-      expression: request.userInfo.username == 'system:serviceaccount:{{ $.Release.Namespace }}:{{ (get $.Values (index . 1)).serviceAccount.name }}'
+    {{- if eq (index . 1) "backup" }}
+      expression: request.userInfo.username.startsWith('system:serviceaccount:' + request.namespace + ':{{ include "cleat.name" (list $ "cleat-backup-") }}')
+    {{- else }}
+      expression: request.userInfo.username == '{{ include "cleat.user" (slice . 0 2) }}'
+    {{- end }}
+    {{- /* On a shared account the token's pod tells the plugins apart, where both have a policy. Any other policy binds both. */}}
+    {{- $both := or (eq (index . 4) "persistentvolumeclaims/status") (and (eq (index . 4) "nodes") (include "cleat.removesTaint" $)) }}
+    {{- if and $both (include "cleat.sharesAccount" $) }}
+    - name: pod
+      expression: >-
+        {{ if eq (index . 1) "node" }}!{{ end }}request.userInfo.?extra[?'authentication.kubernetes.io/pod-name'].orValue([])
+        .exists(pod, pod.startsWith('{{ include "cleat.app" (list $ "controller") }}-'))
+    {{- end }}
   validations:
 {{- end }}
 

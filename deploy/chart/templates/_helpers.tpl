@@ -3,7 +3,7 @@ Selectors cannot change, so they are those of aws-ebs-csi-driver under the same 
 Its plain manifests, like Cleat's, are the release "kustomize", which has no instance label.
 */}}
 {{- define "cleat.selector" -}}
-app.kubernetes.io/name: {{ .Values.nameOverride | default "aws-ebs-csi-driver" | quote }}
+app.kubernetes.io/name: {{ .Values.nameOverride | default "aws-ebs-csi-driver" | toString | trunc 63 | trimSuffix "-" | quote }}
 {{- if ne .Release.Name "kustomize" }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
@@ -11,7 +11,49 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 
 {{- define "cleat.labels" -}}
 {{- $own := include "cleat.selector" . | fromYaml }}
-{{- merge $own .Values.customLabels (dict "app.kubernetes.io/part-of" "cleat") | toYaml }}
+{{- $usual := dict "app.kubernetes.io/part-of" "cleat" }}
+{{- if include "cleat.isTrial" . }}
+{{- /* So that deleting by this label reaches one install. */}}
+{{- $usual = dict "app.kubernetes.io/part-of" (include "cleat.trialPrefix" .) }}
+{{- else if ne .Release.Name "kustomize" }}
+{{- /* Network policies and monitors may select the pods of aws-ebs-csi-driver's chart by it. */}}
+{{- $_ := set $usual "app.kubernetes.io/component" "csi-driver" }}
+{{- end }}
+{{- merge $own .Values.customLabels $usual | toYaml }}
+{{- end }}
+
+{{- define "cleat.hasSnapshots" -}}
+{{ if or .Values.sidecars.snapshotter.forceEnable (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1") }}true{{ end }}
+{{- end }}
+
+{{/* The plugins and the sidecars that run, with spaces between. */}}
+{{- define "cleat.plugins" -}}
+{{ if not .Values.nodeComponentOnly }}controller {{ end }}node
+{{- end }}
+
+{{- define "cleat.sidecars" -}}
+provisioner resizer{{ if include "cleat.hasSnapshots" . }} snapshotter{{ end }}{{ if .Values.sidecars.attacher.enabled }} attacher{{ end }}
+{{- end }}
+
+{{/* A container's image and pull policy: (list $ IMAGE). */}}
+{{- define "cleat.image" -}}
+{{- $ := first . }}{{ $image := last . -}}
+image: {{ printf "%v%v:%v" $.Values.image.containerRegistry $image.repository ($image.tag | default $.Chart.AppVersion) | quote }}
+imagePullPolicy: {{ $image.pullPolicy | default $.Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "cleat.pullSecrets" -}}
+{{- $secrets := list }}
+{{- range .Values.imagePullSecrets }}{{ $secrets = append $secrets (ternary . (dict "name" .) (kindIs "map" .)) }}{{ end }}
+{{- include "cleat.fields" (dict "imagePullSecrets" $secrets) }}
+{{- end }}
+
+{{- define "cleat.proxyEnv" -}}
+{{- with .Values.proxy.http_proxy }}
+- { name: HTTP_PROXY, value: {{ quote . }} }
+- { name: HTTPS_PROXY, value: {{ quote . }} }
+- { name: NO_PROXY, value: {{ quote $.Values.proxy.no_proxy }} }
+{{- end }}
 {{- end }}
 
 {{/* The fields of a map that are set, as YAML. */}}
@@ -23,10 +65,22 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- if $set }}{{ toYaml $set }}{{ end }}
 {{- end }}
 
-{{/* Takes (list $ "controller") or (list $ "node"), as do the next three. */}}
+{{/* Takes (list $ "controller") or (list $ "node"), as do the next six. */}}
+{{- define "cleat.namespace" -}}
+{{ get (get (first .).Values (last .)) "namespaceOverride" | default (first .).Release.Namespace }}
+{{- end }}
+
+{{/* The workload's name, and its pods' label app. node.yaml sets DaemonSet for each of additionalDaemonSets. */}}
+{{- define "cleat.app" -}}
+{{ include "cleat.name" (list (first .) (list "ebs-csi" (last .) (get (first .) "DaemonSet") | compact | join "-")) }}
+{{- end }}
+
 {{- define "cleat.podMetadata" -}}
 {{- $ := first . }}{{ $part := get $.Values (last .) }}
-{{- $labels := merge (dict "app" (include "cleat.name" (list $ (print "ebs-csi-" (last .))))) (include "cleat.selector" $ | fromYaml) $part.podLabels (include "cleat.labels" $ | fromYaml) }}
+{{- $labels := merge (dict "app" (include "cleat.app" .)) (include "cleat.selector" $ | fromYaml) $part.podLabels (include "cleat.labels" $ | fromYaml) }}
+{{- /* The kubectl plugin finds a trial's pods by it. */}}
+{{- if include "cleat.isTrial" $ }}{{ $_ := set $labels "app.kubernetes.io/part-of" "cleat" }}{{ end }}
+{{- if get $ "DaemonSet" }}{{ $_ := set $labels "ebs.csi.aws.com/additional-to" (include "cleat.name" (list $ "ebs-csi-node")) }}{{ end }}
 {{- $annotations := merge (dict) $part.podAnnotations (dict "kubectl.kubernetes.io/default-container" "ebs-plugin") }}
 {{- dict "labels" $labels "annotations" $annotations | toYaml }}
 {{- end }}
@@ -34,9 +88,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- define "cleat.podSettings" -}}
 {{- $ := first . }}{{ $part := get $.Values (last .) }}
 {{- $fields := pick $part "priorityClassName" "affinity" "securityContext" "dnsConfig" "initContainers" }}
-{{- $secrets := list }}
-{{- range $.Values.imagePullSecrets }}{{ $secrets = append $secrets (ternary . (dict "name" .) (kindIs "map" .)) }}{{ end }}
-{{- $_ := set $fields "imagePullSecrets" $secrets }}
+{{- $_ := merge $fields (include "cleat.pullSecrets" $ | fromYaml) }}
+{{- /* The plugins need their token, whatever the account says. */}}
+{{- $_ = set $fields "automountServiceAccountToken" (not $part.serviceAccount.automountServiceAccountToken) }}
 {{- $_ = set $fields "nodeSelector" (merge (dict "kubernetes.io/os" "linux") $part.nodeSelector) }}
 {{- $_ = set $fields "serviceAccountName" $part.serviceAccount.name }}
 {{- include "cleat.fields" $fields }}
@@ -47,8 +101,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- $ := first . }}{{ $name := last . }}{{ $part := get $.Values $name }}
 {{- $healthPort := include "cleat.port" (list $ $name 9808) }}{{ $metricsPort := include "cleat.metricsPort" . -}}
 name: ebs-plugin
-image: {{ printf "%s:%v" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
-imagePullPolicy: {{ $.Values.image.pullPolicy }}
+{{ include "cleat.image" (list $ $.Values.image) }}
 ports:
   - { name: healthz, containerPort: {{ $healthPort }}, protocol: TCP }
   - { name: metrics, containerPort: {{ $metricsPort }}, protocol: TCP }
@@ -68,12 +121,12 @@ command: [/usr/bin/cleat-{{ $name }}]
 args:
   - {{ $name }}
   - --health-endpoint=:{{ $healthPort }}
-  - --http-endpoint=:{{ $metricsPort }}
+  - {{ with get $part "httpEndpoint" }}{{ print "--http-endpoint=" . | quote }}{{ else }}--http-endpoint=:{{ $metricsPort }}{{ end }}
   {{- if include "cleat.isTrial" $ }}
   - --driver-name={{ $.Values.driverName }}
   {{- end }}
-  - --logging-format={{ $part.loggingFormat }}
-  - --v={{ $part.logLevel }}
+  - --logging-format={{ $part.loggingFormat | default "text" }}
+  - --v={{ ternary 7 $part.logLevel $.Values.debugLogs }}
   {{- if $part.otelTracing }}
   - --enable-otel-tracing
   {{- end }}
@@ -82,13 +135,14 @@ args:
 {{- define "cleat.pluginEnv" -}}
 {{- $ := first . }}{{ $part := get $.Values (last .) -}}
 - { name: CSI_NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
-- { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
-- { name: POD_NAMESPACE, valueFrom: { fieldRef: { fieldPath: metadata.namespace } } }
-{{- with $.Values.proxy.http_proxy }}
-- { name: HTTP_PROXY, value: {{ quote . }} }
-- { name: HTTPS_PROXY, value: {{ quote . }} }
-- { name: NO_PROXY, value: {{ $.Values.proxy.no_proxy | default "" | quote }} }
+{{- /* A server-side apply refuses a name that stands twice. */}}
+{{- $given := list }}{{ range $part.env }}{{ $given = append $given .name }}{{ end }}
+{{- range $name, $field := dict "POD_NAME" "name" "POD_NAMESPACE" "namespace" }}
+{{- if not (has $name $given) }}
+- { name: {{ $name }}, valueFrom: { fieldRef: { fieldPath: metadata.{{ $field }} } } }
 {{- end }}
+{{- end }}
+{{- include "cleat.proxyEnv" $ }}
 {{- with $part.otelTracing.otelServiceName }}
 - { name: OTEL_SERVICE_NAME, value: {{ quote . }} }
 {{- end }}
@@ -101,13 +155,20 @@ args:
 {{- end }}
 
 {{- define "cleat.metricsPort" -}}
-{{ include "cleat.port" (append . (get (dict "controller" 3301 "node" 3302) (last .))) }}
+{{- $given := get (get (first .).Values (last .)) "httpEndpoint" | splitList ":" | last }}
+{{- $given | default (include "cleat.port" (append . (get (dict "controller" 3301 "node" 3302) (last .)))) }}
+{{- end }}
+
+{{/* The port of a sidecar's metrics, if it serves them: (list $ "resizer"). */}}
+{{- define "cleat.sidecarPort" -}}
+{{- $ := first . }}
+{{- if $.Values.controller.enableMetrics }}{{ get (dict "provisioner" 3302 "attacher" 3303 "resizer" 3304 "snapshotter" 3306) (last .) }}{{ end }}
 {{- end }}
 
 {{/* Takes (list $ "node" PORT). On the host's network, the other driver may have the usual ports. */}}
 {{- define "cleat.port" -}}
 {{- $ := first . }}
-{{- if and (include "cleat.isTrial" $) (get $.Values (index . 1)).hostNetwork }}{{ add (last .) 10 }}{{ else }}{{ last . }}{{ end }}
+{{- if and (include "cleat.isTrial" $) (get (get $.Values (index . 1)) "hostNetwork") }}{{ add (last .) 10 }}{{ else }}{{ last . }}{{ end }}
 {{- end }}
 
 {{/* The mode of an automation: (list "controller.driftRepair" VALUE). YAML reads a bare off as false. */}}
@@ -132,13 +193,21 @@ args:
 
 {{/* A sidecar's container: (list $ "resizer" FLAG...). */}}
 {{- define "cleat.sidecar" -}}
-{{- $ := first . }}{{ $name := index . 1 }}{{ $sidecar := get $.Values.sidecars $name -}}
+{{- $ := first . }}{{ $name := index . 1 }}{{ $sidecar := get $.Values.sidecars $name }}
+{{- $port := include "cleat.sidecarPort" (list $ $name) }}
+{{- $env := include "cleat.proxyEnv" $ | fromYamlArray | default list }}
+{{- /* With this, AWS's builds also read the beta API of VolumeAttributesClass. */}}
+{{- $fallback := and (has $name (list "provisioner" "resizer")) (contains "-eks" (toString $sidecar.image.tag)) ($.Capabilities.APIVersions.Has "storage.k8s.io/v1beta1/VolumeAttributesClass") }}
+{{- if $fallback }}{{ $env = append $env (dict "name" "ENABLE_VAC_FALLBACK" "value" "true") }}{{ end -}}
 name: csi-{{ $name }}
-image: {{ printf "%s:%v" $sidecar.image.repository $sidecar.image.tag | quote }}
-imagePullPolicy: {{ $sidecar.image.pullPolicy }}
+{{ include "cleat.image" (list $ $sidecar.image) }}
+{{- with $port }}
+ports:
+  - { name: metrics-{{ get (dict "provisioner" "prov" "attacher" "attach" "snapshotter" "snap") $name | default $name }}, containerPort: {{ . }}, protocol: TCP }
+{{- end }}
 args:
   - --csi-address=/var/lib/csi/sockets/pluginproxy/csi.sock
-  - --v={{ $sidecar.logLevel }}
+  - --v={{ ternary 7 $sidecar.logLevel $.Values.debugLogs }}
   - --kube-api-qps=20
   - --kube-api-burst=100
   - --leader-election={{ $sidecar.leaderElection.enabled }}
@@ -147,12 +216,16 @@ args:
   - --leader-election-{{ kebabcase $key }}={{ . }}
   {{- end }}
   {{- end }}
+  {{- if and $port (not (regexMatch "-(http-endpoint|metrics-address)" (join " " $sidecar.additionalArgs))) }}
+  - --http-endpoint=:{{ $port }}
+  {{- end }}
   {{- concat (slice . 2) $sidecar.additionalArgs | toYaml | nindent 2 }}
 volumeMounts:
   - { name: socket-dir, mountPath: /var/lib/csi/sockets/pluginproxy/ }
 terminationMessagePolicy: FallbackToLogsOnError
 {{ include "cleat.fields" (dict
-  "env" $sidecar.env
+  "env" (concat $env $sidecar.env)
+  "envFrom" $.Values.controller.envFrom
   "resources" ($sidecar.resources | default $.Values.controller.resources)
   "securityContext" (mergeOverwrite (deepCopy $.Values.controller.containerSecurityContext) $sidecar.securityContext)) }}
 {{- end }}

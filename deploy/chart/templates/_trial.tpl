@@ -47,11 +47,11 @@ People start a trial from the values of their present driver, so a name in them 
 
 {{- $controller := $values.controller }}
 {{- if eq (include "cleat.mode" (list "controller.failover" $controller.failover)) "act" }}{{ $_ = set $controller "failover" "report" }}{{ end }}
-{{- $id := toString $controller.k8sTagClusterId }}
+{{- $id := $controller.k8sTagClusterId }}
 {{- if not (regexMatch "(^|-)cleat-trial$" $id) }}{{ $_ = set $controller "k8sTagClusterId" (list $id "cleat-trial" | compact | join "-") }}{{ end }}
 {{- range $controller.additionalArgs }}
-  {{- with regexFind "^ *--?(k8s-tag-cluster-id|failover)(=|$)" (toString .) }}
-    {{- $_ = set $problems "controller.additionalArgs" (print "cannot set " (trimAll " =" .) " in a trial: use controller.k8sTagClusterId and controller.failover") }}
+  {{- with regexFind "^--?(k8s-tag-cluster-id|failover)(=|$)" . }}
+    {{- $_ = set $problems "controller.additionalArgs" (print "cannot set " (trimSuffix "=" .) " in a trial: use controller.k8sTagClusterId and controller.failover") }}
   {{- end }}
 {{- end }}
 
@@ -68,8 +68,8 @@ People start a trial from the values of their present driver, so a name in them 
 {{- end }}
 {{- range $list := list "storageClasses" "volumeSnapshotClasses" }}
   {{- range $i, $class := get $values $list }}
-    {{- $_ = set $names (printf "%s[%d].name" $list $i) $class.name }}
-    {{- range $key, $value := $class.annotations }}
+    {{- $_ = set $names (printf "%s[%d].name" $list $i) $class.metadata.name }}
+    {{- range $key, $value := $class.metadata.annotations }}
       {{- if and (hasSuffix "/is-default-class" $key) (eq (toString $value) "true") }}
         {{- $_ = set $problems (printf "%s[%d].annotations" $list $i) (print "would make a trial's class the default: remove " $key) }}
       {{- end }}

@@ -1,23 +1,60 @@
 {{- /* Takes (list $ ENTRY DEFAULTS). */}}
 {{- define "cleat.class" }}
-{{- $ := first . }}{{ $entry := index . 1 }}
-{{- $metadata := pick $entry "name" "annotations" "labels" }}
-{{- $_ := required "each entry of storageClasses and volumeSnapshotClasses needs a name" $entry.name }}
-{{- $_ = set $metadata "labels" (merge (dict) ($entry.labels | default dict) (include "cleat.labels" $ | fromYaml)) }}
+{{- $ := first . }}{{ $entry := deepCopy (index . 1) }}
+{{- $_ := set $entry.metadata "labels" (merge (dict) ($entry.metadata.labels | default dict) (include "cleat.labels" $ | fromYaml)) }}
 ---
-{{ merge (dict "metadata" $metadata) (omit $entry "name" "annotations" "labels") (last .) | toYaml }}
+{{ merge $entry (last .) | toYaml }}
+{{- end }}
+
+{{- /* Takes (list $ FINDINGS). Gives each entry its metadata, and finds the fields that Kubernetes would drop. */}}
+{{- define "cleat.readClasses" }}
+{{- $ := first . }}{{ $findings := last . }}
+{{- $kinds := dict
+  "storageClasses" (list "provisioner" "parameters" "reclaimPolicy" "mountOptions" "allowVolumeExpansion" "volumeBindingMode" "allowedTopologies")
+  "volumeSnapshotClasses" (list "driver" "parameters" "deletionPolicy") }}
+{{- range $list, $fields := $kinds }}
+  {{- $known := concat $fields (list "name" "annotations" "labels" "metadata" "apiVersion" "kind") }}
+  {{- $entries := list }}
+  {{- range $i, $entry := get $.Values $list }}
+    {{- $path := printf "%s[%d]" $list $i }}
+    {{- if not (kindIs "map" $entry) }}{{ $_ := set $findings.problems $path "must be a map" }}{{ continue }}{{ end }}
+    {{- $metadata := merge (dict) ($entry.metadata | default dict) (pick $entry "name" "annotations" "labels") }}
+    {{- if $metadata.name }}{{ include "cleat.checkText" (list $findings.problems (print $path ".name") $metadata.name) }}
+    {{- else }}{{ $_ := set $findings.problems $path "needs a name" }}{{ end }}
+    {{- $class := dict "metadata" (set $metadata "name" (toString $metadata.name | trim)) }}
+    {{- range $key, $value := omit $entry "name" "annotations" "labels" "metadata" }}
+      {{- if has $key $known }}
+        {{- $_ := set $class $key $value }}
+      {{- else if include "cleat.didYouMean" (list $key $known) }}
+        {{- $_ := set $findings.problems (print $path "." $key) (print "is no field of a class: " (include "cleat.didYouMean" (list $key $known)) " A class that exists was made without it, and must be deleted to get it") }}
+      {{- else }}
+        {{- /* It stays in a StorageClass, whose kind may have gained the field. */}}
+        {{- if eq $list "storageClasses" }}{{ $_ := set $class $key $value }}{{ end }}
+        {{- $_ := set $findings.notes (print $path "." $key) "is no field of a class: settings of the volume or snapshot go under parameters" }}
+      {{- end }}
+    {{- end }}
+    {{- $entries = append $entries $class }}
+  {{- end }}
+  {{- $_ := set $.Values $list $entries }}
+{{- end }}
 {{- end }}
 
 {{- $classes := .Values.storageClasses }}
-{{- if .Values.gp3StorageClass.enabled }}
-{{- $classes = append $classes (dict "name" .Values.gp3StorageClass.name "allowVolumeExpansion" true "parameters" (dict "type" "gp3" "encrypted" "true")) }}
+{{- $names := list }}{{ range $classes }}{{ $names = append $names .metadata.name }}{{ end }}
+{{- if not .Values.nodeComponentOnly }}
+{{- if and .Values.gp3StorageClass.enabled (not (has .Values.gp3StorageClass.name $names)) }}
+{{- $classes = append $classes (dict "metadata" (pick .Values.gp3StorageClass "name") "allowVolumeExpansion" true "parameters" (dict "type" "gp3" "encrypted" "true")) }}
 {{- end }}
 {{- if .Values.defaultStorageClass.enabled }}
-{{- $classes = append $classes (dict "name" "ebs-csi-default-sc" "allowVolumeExpansion" true "annotations" (dict "storageclass.kubernetes.io/is-default-class" "true")) }}
+{{- $metadata := dict "name" "ebs-csi-default-sc" "annotations" (dict "storageclass.kubernetes.io/is-default-class" "true") }}
+{{- $classes = append $classes (dict "metadata" $metadata "allowVolumeExpansion" true) }}
+{{- end }}
 {{- end }}
 {{- range $classes }}
 {{- include "cleat.class" (list $ . (dict "apiVersion" "storage.k8s.io/v1" "kind" "StorageClass" "provisioner" $.Values.driverName "volumeBindingMode" "WaitForFirstConsumer")) }}
 {{- end }}
+{{- if include "cleat.hasSnapshots" . }}
 {{- range .Values.volumeSnapshotClasses }}
 {{- include "cleat.class" (list $ . (dict "apiVersion" "snapshot.storage.k8s.io/v1" "kind" "VolumeSnapshotClass" "driver" $.Values.driverName "deletionPolicy" "Delete")) }}
+{{- end }}
 {{- end }}

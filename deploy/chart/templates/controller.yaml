@@ -1,6 +1,7 @@
+{{- if not .Values.nodeComponentOnly }}
 {{- $controller := .Values.controller }}
 {{- $part := list . "controller" }}
-{{- $name := include "cleat.name" (list . "ebs-csi-controller") }}
+{{- $name := include "cleat.app" $part }}
 {{- $selector := merge (dict "app" $name) (include "cleat.selector" . | fromYaml) }}
 apiVersion: apps/v1
 kind: Deployment
@@ -27,7 +28,9 @@ spec:
       tolerations: {{- toYaml (concat ($controller.tolerations | default list) (ternary (list) $comeBack (empty (include "cleat.removesTaint" .)))) | nindent 8 }}
       topologySpreadConstraints:
         {{- range $controller.topologySpreadConstraints }}
-        - {{ merge (dict) . (ternary (dict) (dict "labelSelector" (dict "matchLabels" $selector) "matchLabelKeys" (list "pod-template-hash")) (hasKey . "labelSelector")) | toYaml | indent 10 | trim }}
+        {{- $constraint := merge (omit . "labelSelector") (dict "labelSelector" (dict "matchLabels" $selector) "matchLabelKeys" (list "pod-template-hash")) }}
+        {{- if .labelSelector }}{{ $constraint = mergeOverwrite . (dict "labelSelector" (dict "matchLabels" (dict "app" $name))) }}{{ end }}
+        - {{ toYaml $constraint | indent 10 | trim }}
         {{- end }}
       containers:
         - {{ include "cleat.plugin" $part | indent 10 | trim }}
@@ -39,6 +42,12 @@ spec:
             - --label-tags={{ include "cleat.mode" (list "controller.labelTags" $controller.labelTags) }}
             {{- range $controller.labelTagsAllow }}
             - {{ print "--label-tags-allow=" . | quote }}
+            {{- end }}
+            {{- with $controller.deletionHold }}
+            - --deletion-hold={{ . }}
+            {{- end }}
+            {{- with $controller.lostZoneTimeout }}
+            - --lost-zone-timeout={{ . }}
             {{- end }}
             {{- with $controller.k8sTagClusterId }}
             - {{ print "--k8s-tag-cluster-id=" . | quote }}
@@ -52,7 +61,7 @@ spec:
             {{- if $controller.enableNodeLocalVolumes }}
             - --enable-node-local-volumes
             {{- end }}
-            {{- if $controller.sdkDebugLog }}
+            {{- if or $controller.sdkDebugLog .Values.debugLogs }}
             - --aws-sdk-debug-log
             {{- end }}
             {{- range $controller.additionalArgs }}
@@ -81,7 +90,7 @@ spec:
         - {{ include "cleat.sidecar" (list . "resizer" "--timeout=60s" "--workers=100" "--retry-interval-max=30s"
             "--handle-volume-inuse-error=false" "--extra-modify-metadata") | indent 10 | trim }}
         {{- /* It takes group snapshots if it finds their CRDs when it starts. Forcing that gate on would hang a version before 8.7 without them. */}}
-        {{- if or .Values.sidecars.snapshotter.forceEnable (.Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1") }}
+        {{- if include "cleat.hasSnapshots" . }}
         - {{ include "cleat.sidecar" (list . "snapshotter" "--timeout=60s" "--worker-threads=100" "--retry-interval-max=1m"
             "--extra-create-metadata=true") | indent 10 | trim }}
         {{- end }}
@@ -90,9 +99,12 @@ spec:
             "--feature-gates=MutableCSINodeAllocatableCount=true") | indent 10 | trim }}
         {{- end }}
       volumes:
-        - { name: socket-dir, emptyDir: {} }
+        {{- $source := dict }}
+        {{- range $kind, $settings := $controller.socketDirVolume }}{{ if kindIs "map" $settings }}{{ $_ := set $source $kind $settings }}{{ end }}{{ end }}
+        - {{ if $source }}{{ set $source "name" "socket-dir" | toJson }}{{ else }}{ name: socket-dir, emptyDir: {} }{{ end }}
         {{- with $controller.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
-{{- if $controller.podDisruptionBudget.enabled }}
+{{- $budget := $controller.podDisruptionBudget }}
+{{- if $budget.enabled }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -101,8 +113,14 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "cleat.labels" . | nindent 4 }}
 spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
+  {{- /* As in aws-ebs-csi-driver's chart, 0 is not set. */}}
+  {{- if has $budget.minAvailable (list "" "0") }}
+  maxUnavailable: {{ ternary 1 $budget.maxUnavailable (has $budget.maxUnavailable (list "" "0")) }}
+  {{- else }}
+  minAvailable: {{ $budget.minAvailable }}
+  {{- end }}
+  unhealthyPodEvictionPolicy: {{ $budget.unhealthyPodEvictionPolicy | default "AlwaysAllow" }}
   selector:
     matchLabels: {{- toYaml $selector | nindent 6 }}
+{{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- if not .Values.nodeComponentOnly }}
 apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
@@ -15,3 +16,4 @@ spec:
   {{- if .Values.node.selinux }}
   seLinuxMount: true
   {{- end }}
+{{- end }}

@@ -1,13 +1,15 @@
+{{- define "cleat.daemonSet" }}
 {{- $node := .Values.node }}
 {{- $part := list . "node" }}
 {{- $kubelet := clean $node.kubeletPath }}
 {{- $socket := print $kubelet "/plugins/" .Values.driverName "/csi.sock" }}
-{{- $name := include "cleat.name" (list . "ebs-csi-node") }}
+{{- $name := include "cleat.app" $part }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ include "cleat.namespace" $part }}
   labels: {{- include "cleat.labels" . | nindent 4 }}
   {{- with $node.daemonSetAnnotations }}
   annotations: {{- toYaml . | nindent 4 }}
@@ -32,6 +34,10 @@ spec:
         - operator: Exists
         {{- else }}
         - { key: {{ .Values.driverName }}/agent-not-ready, operator: Exists }
+        {{- /* Autoscalers set these before they drain a node, and the plugin must stay to unmount. */}}
+        - { key: ToBeDeletedByClusterAutoscaler, operator: Exists }
+        - { key: karpenter.sh/disrupted, operator: Exists }
+        - { key: karpenter.sh/disruption, operator: Exists }
         {{- with $node.tolerations }}{{ toYaml . | nindent 8 }}{{ end }}
         {{- end }}
       containers:
@@ -41,7 +47,13 @@ spec:
             {{- /* Without the right to write, it can still report. */}}
             {{- $resizeRepair := include "cleat.mode" (list "node.resizeRepair" $node.resizeRepair) }}
             - --resize-repair={{ ternary (replace "act" "report" $resizeRepair) $resizeRepair (not (empty $node.serviceAccount.disableMutation)) }}
-            {{- if ge (int $node.volumeAttachLimit) 0 }}
+            {{- with $node.trimInterval }}
+            - --trim-interval={{ . }}
+            {{- end }}
+            {{- if and (include "cleat.isTrial" .) (ge (int $node.trialVolumes) 0) }}
+            - --trial-volumes={{ $node.trialVolumes }}
+            {{- end }}
+            {{- if gt (int $node.volumeAttachLimit) 0 }}
             - --volume-attach-limit={{ $node.volumeAttachLimit }}
             {{- end }}
             {{- if ge (int $node.reservedVolumeAttachments) 0 }}
@@ -58,6 +70,9 @@ spec:
             {{- end }}
           env:
             - { name: CSI_ENDPOINT, value: "unix://{{ $socket }}" }
+            {{- if $node.serviceAccount.disableMutation }}
+            - { name: DISABLE_TAINT_WATCHER, value: "true" }
+            {{- end }}
             {{- include "cleat.pluginEnv" $part | nindent 12 }}
           lifecycle:
             preStop:
@@ -79,3 +94,18 @@ spec:
         - { name: selinux-config, hostPath: { path: /etc/selinux/config, type: File } }
         {{- end }}
         {{- with $node.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- /* aws-ebs-csi-driver's pod has these too, and users' mounts may name them. */}}
+        {{- range $volume, $path := dict "plugin-dir" (dir $socket) "registration-dir" (print $kubelet "/plugins_registry") }}
+        {{- $named := printf `"name":%q` $volume }}
+        {{- if and (contains $named (list $node.initContainers $node.volumeMounts | toJson)) (not (contains $named (toJson $node.volumes))) }}
+        - { name: {{ $volume }}, hostPath: { path: {{ $path }}, type: DirectoryOrCreate } }
+        {{- end }}
+        {{- end }}
+{{- end }}
+
+{{- if .Values.node.enableLinux }}{{ include "cleat.daemonSet" . }}{{ end }}
+{{- range $name, $node := .Values.additionalDaemonSets }}
+{{- if $node.enableLinux }}
+{{- include "cleat.daemonSet" (dict "DaemonSet" $name "Values" (set (omit $.Values "node") "node" $node) "Release" $.Release "Chart" $.Chart) }}
+{{- end }}
+{{- end }}

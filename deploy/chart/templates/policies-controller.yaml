@@ -1,4 +1,4 @@
-{{- if .Values.admissionPolicies.enabled }}
+{{- if and .Values.admissionPolicies.enabled (not .Values.nodeComponentOnly) }}
 {{- $driver := .Values.driverName }}{{ $trial := include "cleat.isTrial" . }}
 
 {{- include "cleat.policy" (list . "controller" "pods" "" "pods" "UPDATE") }}

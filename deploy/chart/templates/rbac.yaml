@@ -2,14 +2,16 @@
 Roles that aws-ebs-csi-driver also has keep its names, so that installing over it leaves none of its wider grants.
 The policies in policies-*.yaml narrow the writes further. docs/security.md describes the result.
 */}}
-{{- range $part := list .Values.controller .Values.node }}
-{{- if $part.serviceAccount.create }}
+{{- range $name := include "cleat.plugins" . | splitList " " }}
+{{- $part := get $.Values $name }}
+{{- $madeAlready := and (eq $name "node") (include "cleat.sharesAccount" $) $.Values.controller.serviceAccount.create }}
+{{- if and $part.serviceAccount.create (not $madeAlready) }}
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ $part.serviceAccount.name }}
-  namespace: {{ $.Release.Namespace }}
+  namespace: {{ include "cleat.namespace" (list $ $name) }}
   labels: {{- include "cleat.labels" $ | nindent 4 }}
   {{- with $part.serviceAccount.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
@@ -28,11 +30,15 @@ automountServiceAccountToken: {{ $part.serviceAccount.automountServiceAccountTok
   - { apiGroups: [""], resources: [nodes, persistentvolumeclaims/status], verbs: [patch] }
   {{- end }}
 
+{{- if not .Values.nodeComponentOnly }}
 {{- include "cleat.grant" (list . "controller" "cleat-controller" "cleat-controller") }}
   - { apiGroups: [""], resources: [nodes, persistentvolumes, persistentvolumeclaims], verbs: [get, list, watch] }
   - { apiGroups: [""], resources: [pods], verbs: [list, watch, patch] }
   - { apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch] }
   - { apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get] }
+  # For deletion holds.
+  - { apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, list, watch] }
+  - { apiGroups: [""], resources: [persistentvolumes], verbs: [patch] }
   - { apiGroups: [""], resources: [events], verbs: [create, patch] }
   # To see another controller for this driver name, in any namespace.
   - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch] }
@@ -116,3 +122,4 @@ metadata:
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ include "cleat.name" (list . "ebs-csi-leases-role") }} }
 subjects:
   - { kind: ServiceAccount, name: {{ .Values.controller.serviceAccount.name }}, namespace: {{ .Release.Namespace }} }
+{{- end }}

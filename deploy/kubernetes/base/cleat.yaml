@@ -1,4 +1,5 @@
 # Made from deploy/chart by `make manifests`. Do not edit.
+# Only a release publishes an image. From a checkout, build your own first: see docs/install.md.
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -77,6 +78,9 @@ rules:
   - { apiGroups: [""], resources: [pods], verbs: [list, watch, patch] }
   - { apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch] }
   - { apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get] }
+  # For deletion holds.
+  - { apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, list, watch] }
+  - { apiGroups: [""], resources: [persistentvolumes], verbs: [patch] }
   - { apiGroups: [""], resources: [events], verbs: [create, patch] }
   # To see another controller for this driver name, in any namespace.
   - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch] }
@@ -601,6 +605,55 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: cleat-backup-claims
+  labels:
+    app.kubernetes.io/name: aws-ebs-csi-driver
+    app.kubernetes.io/part-of: cleat
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [persistentvolumeclaims]
+        operations: [UPDATE]
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username.startsWith('system:serviceaccount:' + request.namespace + ':cleat-backup-')
+  validations:
+    - message: a scheduled backup may change nothing on a claim but the labels backup.ebs.csi.aws.com/*
+      expression: >-
+        object.spec == oldObject.spec
+        && [dyn(oldObject).?metadata.orValue({})].all(old, [dyn(object).?metadata.orValue({})].all(new, new.all(k, k in ['managedFields','generation','labels'] || (k in old && old[k] == new[k])) && old.all(k, k in ['managedFields','generation','labels'] || k in new)))
+        && (object.metadata.?labels.orValue({}).map(k, k) + oldObject.metadata.?labels.orValue({}).map(k, k))
+        .all(k, k.startsWith('backup.ebs.csi.aws.com/') || object.metadata.?labels[?k] == oldObject.metadata.?labels[?k])
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: cleat-backup-groups
+  labels:
+    app.kubernetes.io/name: aws-ebs-csi-driver
+    app.kubernetes.io/part-of: cleat
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["groupsnapshot.storage.k8s.io"]
+        apiVersions: [v1]
+        resources: [volumegroupsnapshots]
+        operations: [CREATE, DELETE]
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username.startsWith('system:serviceaccount:' + request.namespace + ':cleat-backup-')
+  validations:
+    - message: a scheduled backup may make and delete only VolumeGroupSnapshots with the label ebs.csi.aws.com/backup
+      expression: >-
+        [dyn(object), dyn(oldObject)].all(group, group == null || 'ebs.csi.aws.com/backup' in group.metadata.?labels.orValue({}))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: cleat-controller-pods
   labels:
     app.kubernetes.io/name: aws-ebs-csi-driver
@@ -876,6 +929,28 @@ spec:
         && [dyn(oldObject).?status.orValue({})].all(old, [dyn(object).?status.orValue({})].all(new, new.all(k, k in ['capacity','conditions','allocatedResourceStatuses'] || (k in old && old[k] == new[k])) && old.all(k, k in ['capacity','conditions','allocatedResourceStatuses'] || k in new)))
         && [dyn(oldObject).?status.?capacity.orValue({})].all(old, [dyn(object).?status.?capacity.orValue({})].all(new, new.all(k, k in ['storage'] || (k in old && old[k] == new[k])) && old.all(k, k in ['storage'] || k in new)))
         && [dyn(oldObject).?status.?allocatedResourceStatuses.orValue({})].all(old, [dyn(object).?status.?allocatedResourceStatuses.orValue({})].all(new, new.all(k, k in ['storage'] || (k in old && old[k] == new[k])) && old.all(k, k in ['storage'] || k in new)))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: cleat-backup-claims
+  labels:
+    app.kubernetes.io/name: aws-ebs-csi-driver
+    app.kubernetes.io/part-of: cleat
+spec:
+  policyName: cleat-backup-claims
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: cleat-backup-groups
+  labels:
+    app.kubernetes.io/name: aws-ebs-csi-driver
+    app.kubernetes.io/part-of: cleat
+spec:
+  policyName: cleat-backup-groups
+  validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

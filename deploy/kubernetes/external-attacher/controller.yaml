@@ -1,4 +1,5 @@
 # Made from deploy/chart by `make manifests`. Do not edit.
+# Only a release publishes an image. From a checkout, build your own first: see docs/install.md.
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -1,4 +1,5 @@
 # Made from deploy/chart by `make manifests`. Do not edit.
+# Only a release publishes an image. From a checkout, build your own first: see docs/install.md.
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -7,7 +8,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -23,7 +24,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 automountServiceAccountToken: true
 ---
 apiVersion: v1
@@ -33,7 +34,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 automountServiceAccountToken: true
 ---
 allowVolumeExpansion: true
@@ -42,7 +43,7 @@ kind: StorageClass
 metadata:
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
   name: cleat-trial
 parameters:
   encrypted: "true"
@@ -56,7 +57,7 @@ metadata:
   name: cleat-trial-node-role
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 rules:
   - { apiGroups: [""], resources: [nodes], verbs: [get, watch] }
   - { apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [get] }
@@ -71,12 +72,15 @@ metadata:
   name: cleat-trial-controller
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 rules:
   - { apiGroups: [""], resources: [nodes, persistentvolumes, persistentvolumeclaims], verbs: [get, list, watch] }
   - { apiGroups: [""], resources: [pods], verbs: [list, watch, patch] }
   - { apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch] }
   - { apiGroups: [storage.k8s.io], resources: [volumeattributesclasses], verbs: [get] }
+  # For deletion holds.
+  - { apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, list, watch] }
+  - { apiGroups: [""], resources: [persistentvolumes], verbs: [patch] }
   - { apiGroups: [""], resources: [events], verbs: [create, patch] }
   # To see another controller for this driver name, in any namespace.
   - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch] }
@@ -89,7 +93,7 @@ metadata:
   name: cleat-trial-failover
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 rules:
   - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get] }
 ---
@@ -99,7 +103,7 @@ metadata:
   name: cleat-trial-external-attacher-role
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 rules:
   - { apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, patch] }
   - { apiGroups: [storage.k8s.io], resources: [csinodes], verbs: [get, list, watch] }
@@ -112,7 +116,7 @@ metadata:
   name: cleat-trial-external-provisioner-role
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 rules:
   - { apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete] }
   - { apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update] }
@@ -127,7 +131,7 @@ metadata:
   name: cleat-trial-external-resizer-role
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 rules:
   - { apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, patch] }
   - { apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch] }
@@ -140,7 +144,7 @@ metadata:
   name: cleat-trial-external-snapshotter-role
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 rules:
   - { apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, list, watch] }
   - { apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, update, patch] }
@@ -155,7 +159,7 @@ metadata:
   name: cleat-trial-node-getter-binding
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cleat-trial-node-role }
 subjects:
   - { kind: ServiceAccount, name: cleat-trial-node-sa, namespace: kube-system }
@@ -166,7 +170,7 @@ metadata:
   name: cleat-trial-controller
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cleat-trial-controller }
 subjects:
   - { kind: ServiceAccount, name: cleat-trial-controller-sa, namespace: kube-system }
@@ -177,7 +181,7 @@ metadata:
   name: cleat-trial-failover
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cleat-trial-failover }
 subjects:
   - { kind: ServiceAccount, name: cleat-trial-controller-sa, namespace: kube-system }
@@ -188,7 +192,7 @@ metadata:
   name: cleat-trial-attacher-binding
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cleat-trial-external-attacher-role }
 subjects:
   - { kind: ServiceAccount, name: cleat-trial-controller-sa, namespace: kube-system }
@@ -199,7 +203,7 @@ metadata:
   name: cleat-trial-provisioner-binding
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cleat-trial-external-provisioner-role }
 subjects:
   - { kind: ServiceAccount, name: cleat-trial-controller-sa, namespace: kube-system }
@@ -210,7 +214,7 @@ metadata:
   name: cleat-trial-resizer-binding
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cleat-trial-external-resizer-role }
 subjects:
   - { kind: ServiceAccount, name: cleat-trial-controller-sa, namespace: kube-system }
@@ -221,7 +225,7 @@ metadata:
   name: cleat-trial-snapshotter-binding
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cleat-trial-external-snapshotter-role }
 subjects:
   - { kind: ServiceAccount, name: cleat-trial-controller-sa, namespace: kube-system }
@@ -233,7 +237,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 rules:
   - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update] }
 ---
@@ -244,7 +248,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: cleat-trial-leases-role }
 subjects:
   - { kind: ServiceAccount, name: cleat-trial-controller-sa, namespace: kube-system }
@@ -256,7 +260,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   revisionHistoryLimit: 10
   updateStrategy:
@@ -358,7 +362,7 @@ metadata:
   namespace: kube-system
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   replicas: 2
   revisionHistoryLimit: 10
@@ -586,7 +590,7 @@ metadata:
   name: cleat-trial.ebs.csi.aws.com
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   attachRequired: true
   podInfoOnMount: false
@@ -599,7 +603,7 @@ metadata:
   name: cleat-trial-controller-pods
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -624,7 +628,7 @@ metadata:
   name: cleat-trial-controller-claims
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -647,7 +651,7 @@ metadata:
   name: cleat-trial-controller-volumes
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -671,7 +675,7 @@ metadata:
   name: cleat-trial-controller-attachments
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -693,7 +697,7 @@ metadata:
   name: cleat-trial-controller-snapshots
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -715,7 +719,7 @@ metadata:
   name: cleat-trial-controller-group-snapshots
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -737,7 +741,7 @@ metadata:
   name: cleat-trial-controller-own-claims
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -762,7 +766,7 @@ metadata:
   name: cleat-trial-controller-snapshot-sources
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -787,7 +791,7 @@ metadata:
   name: cleat-trial-controller-leases
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -809,7 +813,7 @@ metadata:
   name: cleat-trial-node-nodes
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -837,7 +841,7 @@ metadata:
   name: cleat-trial-node-claims
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -872,7 +876,7 @@ metadata:
   name: cleat-trial-controller-pods
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-controller-pods
   validationActions: [Deny]
@@ -883,7 +887,7 @@ metadata:
   name: cleat-trial-controller-claims
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-controller-claims
   validationActions: [Deny]
@@ -894,7 +898,7 @@ metadata:
   name: cleat-trial-controller-volumes
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-controller-volumes
   validationActions: [Deny]
@@ -905,7 +909,7 @@ metadata:
   name: cleat-trial-controller-attachments
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-controller-attachments
   validationActions: [Deny]
@@ -916,7 +920,7 @@ metadata:
   name: cleat-trial-controller-snapshots
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-controller-snapshots
   validationActions: [Deny]
@@ -927,7 +931,7 @@ metadata:
   name: cleat-trial-controller-group-snapshots
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-controller-group-snapshots
   validationActions: [Deny]
@@ -938,7 +942,7 @@ metadata:
   name: cleat-trial-controller-own-claims
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-controller-own-claims
   validationActions: [Deny]
@@ -949,7 +953,7 @@ metadata:
   name: cleat-trial-controller-snapshot-sources
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-controller-snapshot-sources
   validationActions: [Deny]
@@ -960,7 +964,7 @@ metadata:
   name: cleat-trial-controller-leases
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-controller-leases
   validationActions: [Deny]
@@ -971,7 +975,7 @@ metadata:
   name: cleat-trial-node-nodes
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-node-nodes
   validationActions: [Deny]
@@ -982,7 +986,7 @@ metadata:
   name: cleat-trial-node-claims
   labels:
     app.kubernetes.io/name: cleat-trial
-    app.kubernetes.io/part-of: cleat
+    app.kubernetes.io/part-of: cleat-trial
 spec:
   policyName: cleat-trial-node-claims
   validationActions: [Deny]
