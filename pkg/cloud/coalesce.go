@@ -19,15 +19,16 @@ type pendingChanges struct {
 type pendingChange struct {
 	change volume.Change
 	op     *operation.Operation
+	// recheck fails if the change is no longer wanted.
+	recheck func(context.Context) (volume.Change, error)
 }
 
-func (p *pendingChanges) add(id volume.ID, op *operation.Operation, change volume.Change) (withdraw func()) {
+func (p *pendingChanges) add(id volume.ID, added *pendingChange) (withdraw func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.byVolume == nil {
 		p.byVolume = map[volume.ID][]*pendingChange{}
 	}
-	added := &pendingChange{change, op}
 	p.byVolume[id] = append(p.byVolume[id], added)
 	return func() {
 		p.mu.Lock()
@@ -38,9 +39,23 @@ func (p *pendingChanges) add(id volume.ID, op *operation.Operation, change volum
 	}
 }
 
-// merge adds to change every other that fits with it and that someone still waits for, and then alsoWanted if that fits.
+// stillWanted returns the changes of other calls that may go along with own's. A claim can withdraw a change while its call waits.
+func (p *pendingChanges) stillWanted(ctx context.Context, id volume.ID, own *operation.Operation) []*pendingChange {
+	p.mu.Lock()
+	all := slices.Clone(p.byVolume[id])
+	p.mu.Unlock()
+	return slices.DeleteFunc(all, func(other *pendingChange) bool {
+		if other.op == own {
+			return true
+		}
+		_, err := other.recheck(ctx)
+		return err != nil
+	})
+}
+
+// merge adds to change each of the others that fits with it and that someone still waits for, and then alsoWanted if that fits.
 // It returns the operations behind those changes, which it has committed to the modification.
-func (p *pendingChanges) merge(v volume.Volume, change, alsoWanted volume.Change) (volume.Change, []*operation.Operation) {
+func (p *pendingChanges) merge(v volume.Volume, change, alsoWanted volume.Change, others []*pendingChange) (volume.Change, []*operation.Operation) {
 	with := func(other volume.Change) (volume.Change, bool) {
 		both, ok := change.And(other)
 		_, err := both.Target(context.Background(), v)
@@ -50,7 +65,7 @@ func (p *pendingChanges) merge(v volume.Volume, change, alsoWanted volume.Change
 	defer p.mu.Unlock()
 	var coalesced []*operation.Operation
 	for _, other := range p.byVolume[v.ID] {
-		if both, ok := with(other.change); ok && other.op.Commit() {
+		if both, ok := with(other.change); ok && slices.Contains(others, other) && other.op.Commit() {
 			change, coalesced = both, append(coalesced, other.op)
 		}
 	}

@@ -79,6 +79,7 @@ func toSnapshot(s types.Snapshot) volume.Snapshot {
 		SizeGiB: aws.ToInt32(s.VolumeSize),
 		Started: aws.ToTime(s.StartTime),
 		Tags:    toTags(s.Tags),
+		KMSKey:  aws.ToString(s.KmsKeyId),
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"encoding/hex"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -332,15 +333,40 @@ func (c *Cloud) awaitCreated(ctx context.Context, spec volume.Spec, attempt *cre
 func (c *Cloud) reportVanished(ctx context.Context, spec volume.Spec, attempt creation, v volume.Volume) (volume.Volume, error) {
 	c.existence.deleted(string(v.ID))
 	c.creations.Put(spec.Name, creation{usedTokens: attempt.usedTokens + 1, place: attempt.place, sent: attempt.sent}, rememberCreation)
-	return c.adoptOr(ctx, spec, operation.MarkNotApplied(ctx, vanished(v)))
+	return c.adoptOr(ctx, spec, operation.MarkNotApplied(ctx, vanished(v, c.reEncryptAdvice(ctx, spec.Source, v))))
 }
 
-func vanished(v volume.Volume) error {
+// sourceKeyRead bounds a read that only words an error.
+const sourceKeyRead = 3 * time.Second
+
+// reEncryptAdvice names the permissions that v needs because its source has another key. It is empty if it needs none.
+func (c *Cloud) reEncryptAdvice(ctx context.Context, source volume.Source, v volume.Volume) string {
+	if source == (volume.Source{}) || !v.Encrypted {
+		return ""
+	}
+	ctx, cancel := context.WithTimeout(ctx, sourceKeyRead)
+	defer cancel()
+	name, key, found := string(source.Snapshot), "", false
+	if source.Snapshot != "" {
+		o, _ := c.snapshots.Read(ctx, source.Snapshot, time.Now())
+		key, found = o.Value.KMSKey, o.Found
+	} else {
+		o, _ := c.volumes.Read(ctx, source.Volume, time.Now())
+		name, key, found = string(source.Volume), o.Value.KMSKey, o.Found
+	}
+	if found && (key == "" || key == v.KMSKey) {
+		return ""
+	}
+	return fmt.Sprintf("a change of key needs kms:ReEncrypt* on both keys: kms:ReEncryptFrom on %s of %s, and kms:ReEncryptTo on the new one; also ",
+		strings.TrimSpace("the key "+key), name)
+}
+
+func vanished(v volume.Volume, reEncryptAdvice string) error {
 	if !v.Encrypted {
 		return volume.Unavailable.Errorf("volume %s vanished while it was being created; the next try makes another", v.ID)
 	}
-	return volume.Blocked.Because(volume.KMSKeyUnusable, "EC2 accepted volume %s and then removed it, as it does when it cannot use %s: %s",
-		v.ID, keyOf(v), kmsAdvice)
+	return volume.Blocked.Because(volume.KMSKeyUnusable, "EC2 accepted volume %s and then removed it, as it does when it cannot use %s: %s%s",
+		v.ID, keyOf(v), reEncryptAdvice, kmsAdvice)
 }
 
 func keyOf(v volume.Volume) string {

@@ -74,7 +74,8 @@ var meanings = func() map[code]meaning {
 	add(meaning{kind: volume.NotFound},
 		codeNoVolume, codeMalformedVolume, codeNoSnapshot, codeMalformedSnapshot, codeNoInstance, "InvalidInstanceID.Malformed")
 	add(meaning{kind: volume.Invalid},
-		codeBadValue, "InvalidParameter", "InvalidParameterCombination", "InvalidParameterDependency", "MissingParameter", "UnknownVolumeType", "InvalidZone.NotFound")
+		codeBadValue, "InvalidParameter", "InvalidParameterCombination", "InvalidParameterDependency", "MissingParameter", "InvalidZone.NotFound")
+	add(meaning{kind: volume.Invalid, advice: "use a class with another type, such as gp3"}, "UnknownVolumeType")
 	add(meaning{volume.Invalid, volume.InvalidTag, "correct or remove the tag"}, "TagLimitExceeded", "InvalidTagKey.Malformed")
 	add(meaning{kind: volume.BadToken}, "InvalidPaginationToken", "InvalidNextToken")
 	add(meaning{volume.Exhausted, volume.QuotaExceeded, quotaAdvice},
@@ -132,8 +133,9 @@ func classify(a *action, err error) error {
 		m = meaning{kind: volume.Unavailable}
 	case !known:
 		m = meaning{kind: volume.Blocked}
-	case m.kind == volume.Exhausted && a == modifyVolume:
-		// The resizer takes ResourceExhausted for an unknown outcome, and would not let the user lower the size.
+	case m.kind == volume.Exhausted && (a == modifyVolume || a.Name == "CreateSnapshot" || a.Name == "CreateSnapshots"):
+		// The resizer and the snapshotter take ResourceExhausted for an unknown outcome.
+		// They would not let the user lower the size, or delete the VolumeSnapshot.
 		m.kind = volume.Blocked
 	}
 	if m.advice == "" {

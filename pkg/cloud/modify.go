@@ -13,11 +13,12 @@ import (
 
 // Modify returns once the change is in effect. If that takes a modification, it also makes what alsoWanted returns
 // just before it is sent: a change that the caller knows to be wanted too, and does not wait for.
+// If alsoWanted fails, nothing is sent.
 func (c *Cloud) Modify(ctx context.Context, id volume.ID, change volume.Change, alsoWanted func(context.Context) (volume.Change, error)) error {
 	// A modification can be held up for hours, and no detach should wait for that.
 	j := operation.Job{Request: fmt.Sprintf("modify %+v", change), Resource: string(id), Alongside: true}
 	return operation.Do(ctx, &c.operations, j, func(ctx context.Context) error {
-		defer c.pendingChanges.add(id, operation.Of(ctx), change)()
+		defer c.pendingChanges.add(id, &pendingChange{change, operation.Of(ctx), alsoWanted})()
 		m := &modifier{Cloud: c, id: id, requested: change, alsoWanted: alsoWanted}
 		return retryableIfUnverified(m.run(ctx))
 	})

@@ -43,19 +43,20 @@ func (m *modifier) request(ctx context.Context, coalesce bool) (coalesced bool, 
 	operation.WaitingFor(ctx, "waiting for EC2 to accept modifying %s", m.id)
 	// The claim is read when the request's turn is near, so that nothing is missed and nothing has been withdrawn.
 	var wanted volume.Change
-	var prepare func(context.Context) error
-	if coalesce {
-		prepare = func(ctx context.Context) (err error) {
-			if wanted, err = m.alsoWanted(ctx); err == nil && m.prerequisite != nil && wanted != *m.prerequisite {
-				return errPrerequisiteWithdrawn
-			}
-			return err
+	var pending []*pendingChange
+	prepare := func(ctx context.Context) (err error) {
+		if wanted, err = m.alsoWanted(ctx); err == nil && m.prerequisite != nil && wanted != *m.prerequisite {
+			return errPrerequisiteWithdrawn
 		}
+		if err == nil && coalesce {
+			pending = m.pendingChanges.stillWanted(ctx, m.id, operation.Of(ctx))
+		}
+		return err
 	}
 	err = m.Cloud.send(ctx, modifyVolume, m.pacer.Ticket(modifyVolume.Action), prepare, func(ctx context.Context) error {
 		whole, others := m.change, []*operation.Operation(nil)
 		if coalesce {
-			whole, others = m.pendingChanges.merge(m.volume, m.change, wanted)
+			whole, others = m.pendingChanges.merge(m.volume, m.change, wanted, pending)
 		}
 		coalesced = whole != m.change
 		err := m.sendOnce(ctx, whole.Request(m.volume), whole.TrimOnAttach())

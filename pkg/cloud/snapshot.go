@@ -101,6 +101,9 @@ func (c *Cloud) findOrTake(ctx context.Context, spec volume.SnapshotSpec) (volum
 		case refusal != nil:
 			return volume.Snapshot{}, refusal
 		}
+		if err := c.checkOptions(ctx, spec); err != nil {
+			return volume.Snapshot{}, err
+		}
 		s, err := c.sendSnapshot(ctx, spec, o.At)
 		switch {
 		case errors.Is(err, errLookAgain):

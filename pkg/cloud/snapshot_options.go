@@ -3,6 +3,7 @@ package cloud
 import (
 	"context"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -11,6 +12,21 @@ import (
 
 	"github.com/cleat/cleat/pkg/volume"
 )
+
+// checkOptions refuses, before a snapshot is taken, what applyOptions could only fail at.
+func (c *Cloud) checkOptions(ctx context.Context, spec volume.SnapshotSpec) error {
+	if err := spec.Lock.CheckAt(c.clock.now()); err != nil || len(spec.FastRestoreZones) == 0 {
+		return err
+	}
+	// A backup matters more than this check, so it goes ahead if the zones cannot be read.
+	zones, _ := c.regionZones(ctx)
+	for _, zone := range spec.FastRestoreZones {
+		if len(zones) > 0 && !slices.Contains(zones, zone) {
+			return volume.Invalid.Errorf("fastSnapshotRestoreAvailabilityZones: %.80q is not a zone of this region: use some of %s", zone, strings.Join(zones, ","))
+		}
+	}
+	return nil
+}
 
 // applyOptions turns on fast restore and locks the snapshot. aws-ebs-csi-driver's IAM policy does not let us read whether that was
 // done, so both are just sent. The lock comes last, so that a failing fast restore does not repeat it.

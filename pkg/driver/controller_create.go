@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"cmp"
 	"context"
 	"strings"
 
@@ -16,6 +17,9 @@ func (c *controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequ
 	}
 	reply := &csi.CreateVolumeResponse{}
 	return answer(reply, c.mutate(ctx, volume.Subject{Claim: r.Class.Claim()}, func(ctx context.Context) error {
+		if err := checkFormat(ctx, r.Class.Attributes.Format, req.GetVolumeCapabilities()); err != nil {
+			return err
+		}
 		spec, err := r.Spec(ctx, c.Tagging)
 		if err != nil {
 			return err
@@ -66,9 +70,6 @@ func parseCreate(req *csi.CreateVolumeRequest) (r volume.Request, err error) {
 		if err != nil {
 			return r, err
 		}
-		if err := r.Class.Attributes.Check(a.filesystem); err != nil {
-			return r, err
-		}
 		r.MultiAttach = r.MultiAttach || a.multiNode
 	}
 	if r.Placements, err = parsePlacements(req.GetAccessibilityRequirements()); err != nil {
@@ -76,6 +77,17 @@ func parseCreate(req *csi.CreateVolumeRequest) (r volume.Request, err error) {
 	}
 	r.Source, err = parseSource(req.GetVolumeContentSource())
 	return r, err
+}
+
+// checkFormat refuses now what the node would refuse once the volume exists.
+func checkFormat(ctx context.Context, format volume.Format, capabilities []*csi.VolumeCapability) error {
+	for _, capability := range capabilities {
+		a, err := parseAccess(capability)
+		if err := cmp.Or(err, format.Check(a.filesystem), format.CheckValues(ctx, a.filesystem)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func checkName(name string) error {

@@ -56,6 +56,7 @@ func (c *controller) ControllerModifyVolume(ctx context.Context, req *csi.Contro
 }
 
 func (c *controller) applyMutation(ctx context.Context, id volume.ID, mutation volume.Mutation) error {
+	mutation.Warn(ctx)
 	retagging, err := mutation.Retagging(ctx, c.Tagging)
 	if err != nil {
 		return err
@@ -71,19 +72,30 @@ func (c *controller) applyMutation(ctx context.Context, id volume.ID, mutation v
 		_, err = c.Cloud.Get(ctx, id)
 	}
 	if err != nil || !retags {
-		return err
+		return infeasibleIfRefused(err)
 	}
 	// Tags come last, so that a class which EC2 refuses leaves nothing behind.
-	err = c.Cloud.Retag(ctx, []volume.ID{id}, retagging)
-	if err == nil || change.OnlyGrows() {
-		return err
+	switch err := c.Cloud.Retag(ctx, []volume.ID{id}, retagging); {
+	case err == nil:
+		return nil
+	case change.OnlyGrows():
+		return infeasibleIfRefused(err)
+	case volume.KindOf(err).Final():
+		// Invalid would tell the resizer that nothing was applied. A refusal must still be final, or the resizer would try no other class.
+		return volume.Blocked.Errorf("%w; the type, IOPS and throughput are already in effect", err)
+	default:
+		return volume.Unavailable.Errorf("%w; the type, IOPS and throughput are already in effect", err)
 	}
-	// Invalid would tell the resizer that nothing was applied. A refusal must still be final, or the resizer would try no other class.
-	kind := volume.Blocked
-	if !volume.KindOf(err).Final() {
-		kind = volume.Unavailable
+}
+
+// infeasibleIfRefused makes InvalidArgument of a refusal that lasts until someone acts, and that has left the volume as it was.
+// After any other code the resizer goes on asking for a class that the claim has dropped.
+func infeasibleIfRefused(err error) error {
+	kind, reason := volume.KindOf(err), volume.ReasonOf(err)
+	if kind == volume.OutOfRange || kind == volume.Denied || (kind.Final() && (reason == volume.QuotaExceeded || reason == volume.NoCapacity)) {
+		return volume.Invalid.Errorf("%w", err)
 	}
-	return kind.Errorf("%w; the type, IOPS and throughput are already in effect", err)
+	return err
 }
 
 // noPendingChanges is what the service itself knows of a claim's other changes. See WithDesiredState.

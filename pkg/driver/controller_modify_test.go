@@ -3,6 +3,7 @@ package driver_test
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -176,7 +177,7 @@ func TestAPrerequisiteThatIsWithdrawnIsNotSent(t *testing.T) {
 			return desired, nil
 		}
 		w.restart()
-		w.fails(w.modify(w.oldVolume(), map[string]string{"type": "st1"}), codes.OutOfRange, "125 to")
+		w.fails(w.modify(w.oldVolume(), map[string]string{"type": "st1"}), codes.InvalidArgument, "125 to")
 		equal(w, "ModifyVolume calls", len(w.sim.Calls("ModifyVolume")), 0)
 	})
 }
@@ -245,5 +246,57 @@ func TestRefusedTagDoesNotPinTheClass(t *testing.T) {
 		w.fails(w.modify(id, map[string]string{"tagDeletion_1": "old", "tagSpecification_1": "a=b"}), codes.FailedPrecondition, "already removed")
 		defer w.sim.Intercept(func(c ec2sim.Call) ec2sim.Fault { return ec2sim.Fault{Drop: c.Action == "CreateTags"} })()
 		w.fails(w.modify(id, class), codes.Unavailable, "already in effect")
+	})
+}
+
+// The resizer gives a class up only after InvalidArgument.
+func TestARefusedClassIsInfeasible(t *testing.T) {
+	inWorld(t, func(w *world) {
+		id := w.oldVolume()
+		w.fails(w.modify(id, map[string]string{"type": "io2", "iops": "400"}), codes.InvalidArgument, "4 to 65536 GiB")
+		for code, reason := range map[string]string{
+			"MaxIOPSLimitExceeded": "QuotaExceeded", "VolumeTypeNotAvailableInZone": "NoCapacity", "UnauthorizedOperation": "MissingPermission",
+		} {
+			w.sim.Inject("ModifyVolume", ec2sim.Fault{Code: code})
+			w.fails(w.modify(id, map[string]string{"throughput": "250"}), codes.InvalidArgument, reason)
+		}
+		w.sim.Inject("CreateTags", ec2sim.Fault{Code: "UnauthorizedOperation"})
+		w.fails(w.modify(id, map[string]string{"tagSpecification_1": "a=b"}), codes.InvalidArgument, "MissingPermission")
+		equal(w, "changes", w.applied("ModifyVolume")+w.applied("CreateTags"), 0)
+	})
+}
+
+func TestAClassThatIsWithdrawnWhileItsCallWaitsIsNotMergedIntoAResize(t *testing.T) {
+	inWorld(t, func(w *world) {
+		id := w.oldVolume()
+		mutation, err := volume.ParseMutation(map[string]string{"throughput": "250"})
+		w.ok(err)
+		var withdrawn atomic.Bool
+		w.sim.Inject("ModifyVolume", ec2sim.Fault{Code: "MaxIOPSLimitExceeded"})
+		w.together(2, func(i int) error {
+			if i == 0 {
+				_ = w.cloud.Modify(w.ctx(), volume.ID(id), mutation.Change(), func(context.Context) (volume.Change, error) {
+					if withdrawn.Load() {
+						return volume.Change{}, volume.Invalid.Errorf("withdrawn")
+					}
+					return volume.Change{}, nil
+				})
+				return nil
+			}
+			time.Sleep(2 * time.Second)
+			withdrawn.Store(true)
+			return w.expand(w.ctx(), id, 4)
+		})
+		equal(w, "shape", w.sim.Volume(id).Shape, ec2sim.Shape{Type: "gp3", GiB: 4, IOPS: 3000, Throughput: 125})
+	})
+}
+
+func TestCappedFiguresCatchUpInTheSameModification(t *testing.T) {
+	inStaleWorlds(t, func(w *world) {
+		class := map[string]string{"iops": "6000", "throughput": "1000"}
+		id := w.mustCreate(createRequest("pvc", 1, class))
+		w.ok(w.cloud.Modify(w.ctx(), volume.ID(id), volume.Change{SizeGiB: 20}, func(context.Context) (volume.Change, error) { return volume.CatchUp(class, nil), nil }))
+		equal(w, "shape", w.sim.Volume(id).Shape, ec2sim.Shape{Type: "gp3", GiB: 20, IOPS: 6000, Throughput: 1000})
+		equal(w, "ModifyVolume calls", len(w.sim.Calls("ModifyVolume")), 1)
 	})
 }

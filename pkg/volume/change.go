@@ -14,6 +14,39 @@ type Change struct {
 
 	performance
 	keepRatio, dropRatio bool
+	// catchUp is what the volume's classes ask for. See CatchUp.
+	catchUp performance
+}
+
+// CatchUp returns a change that, merged with a larger size, raises IOPS and throughput that the smaller size had capped
+// towards what the volume's StorageClass and VolumeAttributesClass name. It asks for nothing by itself.
+func CatchUp(storageClass, attributesClass map[string]string) Change {
+	var p performance
+	if class, err := ParseClass(withoutSidecarKeys(storageClass), nil); err == nil && len(storageClass) > 0 {
+		p = class.performance
+	}
+	if mutation, err := ParseMutation(attributesClass); err == nil {
+		p = p.overlay(mutation.performance)
+	}
+	if p.iops == 0 {
+		return Change{}
+	}
+	return Change{catchUp: performance{Type: p.Type, iops: p.iops, throughput: p.throughput}}
+}
+
+// caughtUp returns the change with the figures of catchUp that v lacks only for its size.
+// A figure below its cap is one that somebody chose, and stays.
+func (c Change) caughtUp(v Volume, l limits, s Settings) Change {
+	p := c.catchUp
+	atCap := v.IOPS == l.mostIOPS(v.SizeGiB) && p.iops > v.IOPS
+	if !atCap || s.SizeGiB == v.SizeGiB || s.Type != v.Type || cmp.Or(p.Type, v.Type) != v.Type || c.wantedIOPS(s.SizeGiB) != 0 {
+		return c
+	}
+	c.iops = min(p.iops, l.mostIOPS(s.SizeGiB))
+	if c.throughput == 0 && l.maxThroughput != 0 && v.Throughput == l.mostThroughput(v.IOPS) && p.throughput > v.Throughput {
+		c.throughput = min(p.throughput, l.mostThroughput(c.iops))
+	}
+	return c
 }
 
 // OnlyGrows reports whether the change asks for nothing but a size. Volumes never shrink, so such a change stays met.
@@ -26,6 +59,7 @@ func (c Change) And(other Change) (Change, bool) {
 		performance: c.overlay(other.performance),
 		keepRatio:   c.keepRatio || other.keepRatio,
 		dropRatio:   c.dropRatio || other.dropRatio,
+		catchUp:     cmp.Or(c.catchUp, other.catchUp),
 	}
 	return both, both.performance == other.overlay(c.performance) && (!both.keepRatio || !both.dropRatio)
 }
@@ -34,15 +68,15 @@ func (c Change) And(other Change) (Change, bool) {
 func (c Change) Target(ctx context.Context, v Volume) (Settings, error) {
 	s := v.Settings
 	s.Type, s.SizeGiB = cmp.Or(c.Type, s.Type), max(c.SizeGiB, s.SizeGiB)
-	wanted := c.wantedIOPS(s.SizeGiB)
 	l, known := limitsOf(s.Type, v.Placement)
 	if !known {
 		return c.uncheckedTarget(v, s), nil
 	}
-	err := l.checkSize(s)
-	if err != nil {
+	if err := l.checkSize(s); err != nil {
 		return s, err
 	}
+	c = c.caughtUp(v, l, s)
+	wanted := c.wantedIOPS(s.SizeGiB)
 	if (wanted != 0 && l.maxIOPS == 0) || (c.throughput != 0 && l.maxThroughput == 0) {
 		return s, Invalid.Errorf("a %s volume cannot have the iops or throughput that is asked for: remove it, or change the type as well", s.Type)
 	}
@@ -53,14 +87,14 @@ func (c Change) Target(ctx context.Context, v Volume) (Settings, error) {
 		s.IOPS = l.carriedIOPS(v.Settings, s.SizeGiB)
 	}
 	if wanted != 0 {
-		if s.IOPS, err = l.fitIOPS(ctx, s, wanted, c.iops == 0); err != nil {
-			return s, err
-		}
+		s.IOPS = l.fitIOPS(ctx, s, wanted, c.iops != 0)
 	}
 	if s.Type != v.Type {
 		s.Throughput = l.carriedThroughput(v.Settings, s.IOPS)
 	}
-	s.Throughput = cmp.Or(c.throughput, s.Throughput)
+	if c.throughput != 0 {
+		s.Throughput = l.fitThroughput(ctx, s, c.throughput, wanted)
+	}
 	if s != v.Settings && s.Throughput != 0 && l.maxThroughput != 0 {
 		return s, l.checkThroughput(s)
 	}

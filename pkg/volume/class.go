@@ -3,7 +3,11 @@ package volume
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"maps"
+	"math"
+	"regexp"
+	"slices"
 
 	"github.com/cleat/cleat/internal/keys"
 )
@@ -54,37 +58,31 @@ type Class struct {
 	owner owner
 	performance
 	raiseIOPS          bool
-	keepIOPSRatio      bool
-	encrypted          *bool
+	keepIOPSRatio      *bool
+	encrypted          string
 	kmsKey             string
 	initializationRate int32
 	multiAZ            bool
 	tags               tagTemplates
+	warnings           warnings
 }
 
 // Claim returns the claim that the sidecar named, if it named one.
 func (c Class) Claim() Claim { return c.owner.claim() }
 
 func (c *Class) fields() []field {
-	encrypted := func(value string) error {
-		if value == "" {
-			return nil
-		}
-		c.encrypted = new(bool)
-		return boolean(c.encrypted)(value)
-	}
 	return append(append(c.Attributes.fields(), c.owner.fields()...),
 		field{"type", volumeType(&c.Type)},
-		field{"iops", number(&c.iops)},
-		field{"iopsPerGB", number(&c.iopsPerGiB)},
+		field{"iops", figure(&c.iops)},
+		field{"iopsPerGB", figure(&c.iopsPerGiB)},
 		field{"allowAutoIOPSPerGBIncrease", boolean(&c.raiseIOPS)},
-		field{"allowAutoIOPSIncreaseOnModify", boolean(&c.keepIOPSRatio)},
-		field{"throughput", number(&c.throughput)},
-		field{"volumeInitializationRate", number(&c.initializationRate)},
+		field{"allowAutoIOPSIncreaseOnModify", optionalBoolean(&c.keepIOPSRatio)},
+		field{"throughput", figure(&c.throughput)},
+		field{"volumeInitializationRate", figure(&c.initializationRate)},
 		field{"configurationType", configurationType(&c.multiAZ)},
 		field{keyTrim, trim(&c.trim)},
-		field{"encrypted", encrypted},
-		field{"kmsKeyId", text(&c.kmsKey)},
+		field{"encrypted", text(&c.encrypted)},
+		field{"kmsKeyId", kmsKey(&c.kmsKey)},
 		field{keys.ParameterFilesystem, ignored},
 		field{"fstype", ignored},
 		field{"blockExpress", ignored},
@@ -95,13 +93,13 @@ func (c *Class) fields() []field {
 func ParseClass(parameters, mutable map[string]string) (Class, error) {
 	c := Class{tags: tagTemplates{}}
 	fields := c.fields()
-	err := parseFields(parameters, fields, func(key, value string) error {
+	w, err := parseFields(parameters, fields, func(key, value string) error {
 		if hasPrefix(key, keyTagSpecification) {
 			return c.tags.add(key, value)
 		}
 		return unknownKey(key, fields, keyTagSpecification+"_1")
 	})
-	if err := cmp.Or(err, c.check()); err != nil {
+	if err := cmp.Or(err, c.check(), c.readEncrypted()); err != nil {
 		return Class{}, err
 	}
 
@@ -115,35 +113,71 @@ func ParseClass(parameters, mutable map[string]string) (Class, error) {
 	}
 	c.performance = c.overlay(m.performance)
 	c.Type = cmp.Or(c.Type, gp3)
+	c.warnings = slices.Concat(w, c.warnings, m.warnings)
 	maps.Copy(c.tags, m.tags)
 	return c, nil
+}
+
+// readEncrypted leaves encrypted as "true", "false" or "". aws-ebs-csi-driver takes any other word for false,
+// which is refused here if it would leave unencrypted what someone meant to encrypt.
+func (c *Class) readEncrypted() error {
+	typed := c.encrypted
+	switch c.encrypted = clean(typed); {
+	case c.encrypted == "", c.encrypted == "true":
+	case c.kmsKey != "":
+		c.encrypted = "true"
+		c.warnings = append(c.warnings, fmt.Sprintf("encrypted: %.80q is ignored: kmsKeyId asks for encryption", typed))
+	case slices.Contains([]string{"no", "n", "off", "0", "disabled"}, c.encrypted):
+		c.encrypted = "false"
+		c.warnings = append(c.warnings, fmt.Sprintf(`encrypted: %q is read as false: write "true" or "false"`, typed))
+	case c.encrypted != "false":
+		return Invalid.Errorf(`encrypted: %.80q is not valid: use "true" or "false"`, typed)
+	}
+	return nil
+}
+
+var kmsKeyForms = regexp.MustCompile(`^(arn:[a-z-]+:kms:[a-z0-9-]+:\d{12}:(key|alias)/\S+|alias/\S+|(key/)?(mrk-)?[0-9a-fA-F-]{32,36})?$`)
+
+// kmsKey warns of what EC2 accepts, only to remove the volume a moment later.
+func kmsKey(into *string) setter {
+	return func(value string) error {
+		if *into = value; !kmsKeyForms.MatchString(value) {
+			return suspect("does not look like a KMS key: write its id, its ARN or alias/NAME")
+		}
+		return nil
+	}
 }
 
 // settings works out the figures to send to EC2.
 func (c Class) settings(ctx context.Context, sizeGiB int32, p Placement) (Settings, error) {
 	s := Settings{Type: c.Type, SizeGiB: sizeGiB}
-	l, _ := limitsOf(s.Type, p)
+	l, known := limitsOf(s.Type, p)
+	wanted := c.wantedIOPS(sizeGiB)
+	if !known {
+		s.IOPS, s.Throughput = int32(min(wanted, math.MaxInt32)), c.throughput
+		return s, nil
+	}
 	err := l.checkSize(s)
 	if err != nil {
 		return s, err
 	}
-	switch wanted := c.wantedIOPS(sizeGiB); {
+	switch {
 	case wanted == 0 && l.needsIOPS():
 		return s, Invalid.Errorf("type %s needs iops or iopsPerGB", s.Type)
 	case wanted == 0:
 	case l.maxIOPS == 0:
 		Warn(ctx, ValueCapped, "iops and iopsPerGB are ignored: a %s volume has no such setting", s.Type)
+	case wanted < int64(l.minIOPS) && l.needsIOPS() && !c.raiseIOPS:
+		return s, Invalid.Errorf(`a %s volume needs at least %d IOPS, not %d: raise iops or iopsPerGB, or set allowAutoIOPSPerGBIncrease: "true"`, s.Type, l.minIOPS, wanted)
 	default:
-		if s.IOPS, err = l.fitIOPS(ctx, s, wanted, c.raiseIOPS); err != nil {
-			return s, err
-		}
+		s.IOPS = l.fitIOPS(ctx, s, wanted, c.iops != 0)
 	}
 	switch {
 	case c.throughput == 0:
 	case l.maxThroughput == 0:
 		Warn(ctx, ValueCapped, "throughput is ignored: a %s volume has no such setting", s.Type)
 	default:
-		s.Throughput = c.throughput
+		s.Throughput = l.fitThroughput(ctx, s, c.throughput, wanted)
 		return s, l.checkThroughput(s)
 	}
 	return s, nil

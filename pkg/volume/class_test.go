@@ -30,16 +30,23 @@ func TestSettings(t *testing.T) {
 		want           Settings
 		capped         bool
 	}{
-		"defaults":              {want: Settings{gp3, 100, 0, 0}},
-		"default size of st1":   {class: params{"type": "st1"}, want: Settings{"st1", 125, 0, 0}},
-		"as typed":              {gib: 10, class: params{" TYPE ": " IO2", "IOPS": "500 "}, want: Settings{io2, 10, 500, 0}}, //nolint:gocritic // the spaces are the point
-		"capped by ratio":       {gib: 10, class: params{"type": "io1", "iops": "9000"}, want: Settings{io1, 10, 500, 0}, capped: true},
-		"capped by type":        {gib: 9000, class: params{"iopsPerGB": "2000000000"}, want: Settings{gp3, 9000, 80000, 0}, capped: true},
-		"gp3 keeps a baseline":  {gib: 1, class: params{"iops": "4000"}, want: Settings{gp3, 1, 3000, 0}, capped: true},
-		"raised":                {gib: 4, class: params{"type": "io2", "iopsPerGB": "1", "allowAutoIOPSPerGBIncrease": "True"}, want: Settings{io2, 4, 100, 0}},
-		"gp2 has no IOPS":       {gib: 4, class: params{"type": "gp2", "iops": "100"}, want: Settings{gp2, 4, 0, 0}, capped: true},
-		"attributes class wins": {gib: 20, class: params{"type": "io1", "iopsPerGB": "10"}, mutable: params{"volumeType": "gp2", "type": "gp3", "iops": "4000", "throughput": "1000"}, want: Settings{gp3, 20, 4000, 1000}},
-		"accepted and ignored":  {gib: 1, class: params{"fsType": "xfs", "blockExpress": "true"}, want: Settings{gp3, 1, 0, 0}},
+		"defaults":                       {want: Settings{gp3, 100, 0, 0}},
+		"default size of st1":            {class: params{"type": "st1"}, want: Settings{"st1", 125, 0, 0}},
+		"as typed":                       {gib: 10, class: params{" TYPE ": " IO2", "IOPS": "500 "}, want: Settings{io2, 10, 500, 0}}, //nolint:gocritic // the spaces are the point
+		"capped by ratio":                {gib: 10, class: params{"type": "io1", "iops": "9000"}, want: Settings{io1, 10, 500, 0}, capped: true},
+		"capped by type":                 {gib: 9000, class: params{"iopsPerGB": "2000000000"}, want: Settings{gp3, 9000, 80000, 0}, capped: true},
+		"gp3 keeps a baseline":           {gib: 1, class: params{"iops": "4000"}, want: Settings{gp3, 1, 3000, 0}, capped: true},
+		"raised":                         {gib: 4, class: params{"type": "io2", "iopsPerGB": "1", "allowAutoIOPSPerGBIncrease": "True"}, want: Settings{io2, 4, 100, 0}},
+		"gp2 has no IOPS":                {gib: 4, class: params{"type": "gp2", "iops": "100"}, want: Settings{gp2, 4, 0, 0}, capped: true},
+		"attributes class wins":          {gib: 20, class: params{"type": "io1", "iopsPerGB": "10"}, mutable: params{"volumeType": "gp2", "type": "gp3", "iops": "4000", "throughput": "1000"}, want: Settings{gp3, 20, 4000, 1000}},
+		"gp3a goes under the baseline":   {gib: 1, class: params{"type": "gp3a", "iops": "1000", "throughput": "250"}, want: Settings{gp3a, 1, 1000, 250}},
+		"gp3a has the baseline":          {gib: 1, class: params{"type": "gp3a", "throughput": "750"}, want: Settings{gp3a, 1, 0, 750}},
+		"io2a":                           {gib: 4, class: params{"type": "io2a", "iops": "5000"}, want: Settings{io2a, 4, 4000, 0}, capped: true},
+		"a newer type":                   {gib: 70000, class: params{"type": "gp9", "iopsPerGB": "2", "throughput": "9000"}, want: Settings{"gp9", 70000, 140000, 9000}},
+		"throughput under the baseline":  {gib: 1, class: params{"throughput": "100"}, want: Settings{gp3, 1, 0, 125}, capped: true},
+		"throughput follows capped IOPS": {gib: 1, class: params{"iops": "6000", "throughput": "1000"}, want: Settings{gp3, 1, 3000, 750}, capped: true},
+		"a leading zero is decimal":      {gib: 10, class: params{"iops": "04000"}, want: Settings{gp3, 10, 4000, 0}},
+		"accepted and ignored":           {gib: 1, class: params{"fsType": "xfs", "blockExpress": "true"}, want: Settings{gp3, 1, 0, 0}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			capped := false
@@ -66,7 +73,9 @@ var refusedClasses = map[string]params{
 	`"true" or "false"`:                 {"encrypted": "yes"},
 	"whole number":                      {"iops": "3,000"},
 	"no unit":                           {"throughput": "250MiB"},
-	"gp3":                               {"type": "gp4"},
+	"gp3":                               {"type": "gp3, io2"},
+	"use multi-az-1":                    {"configurationType": "multi-az"},
+	"enabled or disabled":               {"trimOnAttach": "yes"},
 	"same key":                          {"type": "gp2", "Type": "gp3"},
 	"iops and iopsPerGB":                {"iops": "3000", "iopsPerGB": "10"},
 	"needs iops":                        {"type": "io2"},
@@ -77,9 +86,8 @@ var refusedClasses = map[string]params{
 	"needs ext4BigAlloc":                {"ext4ClusterSize": "16384"},
 	"too long":                          {"type": strings.Repeat("x", 5000)},
 	"key=value":                         {"tagSpecification_1": "team"},
-	"a second time":                     {"tagSpecification_1": "a=1", "tagSpecification_2": "a=2"},
-	`"csivolumename" is reserved`:       {"tagSpecification_1": "csivolumename=x"},
-	`cluster" is reserved`:              {"tagSpecification_1": "EBS.csi.aws.com/cluster=x"},
+	`"CSIVolumeName" is reserved`:       {"tagSpecification_1": "CSIVolumeName=x"},
+	`cluster" is reserved`:              {"tagSpecification_1": "ebs.csi.aws.com/cluster=x"},
 	"256 characters":                    {"tagSpecification_1": "a=" + strings.Repeat("x", 257)},
 	"control character":                 {"tagSpecification_1": "a=\x1b[2J"},
 	"PVCNmae":                           {"tagSpecification_1": "a={{ .PVCNmae }}"},
@@ -165,7 +173,7 @@ func TestAttributesReachTheNode(t *testing.T) {
 		t.Fatal(err)
 	}
 	context := class.Attributes.Context()
-	want := params{"blocksize": "4096", "ext4bigalloc": "true", "ext4clustersize": "16k", "blockattachuntilinitialized": "true"}
+	want := params{"blocksize": "4096", "ext4bigalloc": "true", "ext4clustersize": "16384", "blockattachuntilinitialized": "true"}
 	if diff := cmp.Diff(want, context); diff != "" {
 		t.Error(diff)
 	}
@@ -194,7 +202,7 @@ func FuzzParameters(f *testing.F) {
 		if kind := KindOf(err); err != nil && kind != Invalid && kind != OutOfRange {
 			t.Fatalf("error %v has kind %v", err, kind)
 		}
-		if l := typeLimits[spec.Type]; err == nil && (int64(spec.SizeGiB) != gib || spec.IOPS < 0 || spec.IOPS > l.maxIOPS || spec.Throughput > l.maxThroughput) {
+		if l, known := typeLimits[spec.Type]; known && err == nil && (int64(spec.SizeGiB) != gib || spec.IOPS < 0 || spec.IOPS > l.maxIOPS || spec.Throughput > l.maxThroughput) {
 			t.Fatalf("%q=%q gives %+v", key, value, spec.Settings)
 		}
 		if err == nil && len(key)+len(value) < maxParameterBytes/2 {

@@ -1,7 +1,6 @@
 package volume
 
 import (
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -50,6 +49,7 @@ type Attributes struct {
 }
 
 const (
+	keyNumberOfInodes        = "numberOfInodes"
 	keyPartition             = "partition"
 	keyWaitForInitialization = "blockAttachUntilInitialized"
 )
@@ -67,7 +67,7 @@ func (f *Format) options() []formatOption {
 		{key: "blockSize", size: &f.BlockSize, filesystems: []Filesystem{Ext3, Ext4, XFS}},
 		{key: "inodeSize", size: &f.InodeSize, filesystems: []Filesystem{Ext3, Ext4, XFS}},
 		{key: "bytesPerInode", size: &f.BytesPerInode, filesystems: []Filesystem{Ext3, Ext4}},
-		{key: "numberOfInodes", size: &f.NumberOfInodes, filesystems: []Filesystem{Ext3, Ext4}},
+		{key: keyNumberOfInodes, size: &f.NumberOfInodes, filesystems: []Filesystem{Ext3, Ext4}},
 		{key: "ext4BigAlloc", flag: &f.BigAlloc, filesystems: []Filesystem{Ext4}},
 		{key: "ext4ClusterSize", size: &f.ClusterSize, filesystems: []Filesystem{Ext4}},
 		{key: "ext4EncryptionSupport", flag: &f.Encryption, filesystems: []Filesystem{Ext4}},
@@ -105,7 +105,7 @@ func (a *Attributes) fields() []field {
 	fields := []field{{keyWaitForInitialization, boolean(&a.WaitForInitialization)}}
 	for _, o := range a.options() {
 		if o.size != nil {
-			fields = append(fields, field{o.key, mkfsSize(o.size)})
+			fields = append(fields, field{o.key, mkfsNumber(o.size, o.key != keyNumberOfInodes)})
 		} else {
 			fields = append(fields, field{o.key, boolean(o.flag)})
 		}
@@ -125,7 +125,7 @@ func ParseAttributes(context map[string]string) (Attributes, error) {
 		}
 		return nil
 	}})
-	err := parseFields(context, fields, func(string, string) error { return nil })
+	_, err := parseFields(context, fields, func(string, string) error { return nil })
 	return a, err
 }
 
@@ -141,16 +141,4 @@ func (a Attributes) Context() map[string]string {
 		context[strings.ToLower(keyWaitForInitialization)] = "true"
 	}
 	return context
-}
-
-var mkfsSizePattern = regexp.MustCompile(`^[0-9][0-9A-Za-z]{0,19}$`)
-
-func mkfsSize(into *string) setter {
-	return func(value string) error {
-		if value != "" && !mkfsSizePattern.MatchString(value) {
-			return Invalid.Errorf("use a number as mkfs takes it, such as 4096 or 4k")
-		}
-		*into = value
-		return nil
-	}
 }

@@ -3,6 +3,7 @@ package volume
 import (
 	"cmp"
 	"context"
+	"errors"
 	"strconv"
 )
 
@@ -16,23 +17,20 @@ type Mutation struct {
 	keepIOPSRatio *bool
 	tags          tagTemplates
 	deleteTags    []string
+	warnings      warnings
 }
 
 // Claim returns the claim that the sidecar named, if it named one.
 func (m Mutation) Claim() Claim { return m.owner.claim() }
 
 func (m *Mutation) fields() []field {
-	keepRatio := func(value string) error {
-		m.keepIOPSRatio = new(bool)
-		return boolean(m.keepIOPSRatio)(value)
-	}
 	return append(m.owner.fields(),
 		field{"type", volumeType(&m.Type)},
 		field{"volumeType", volumeType(&m.aliasType)},
 		field{"iops", number(&m.iops)},
 		// aws-ebs-csi-driver accepts this key only in lower case.
 		field{"iopspergb", number(&m.iopsPerGiB)},
-		field{"allowautoiopsincreaseonmodify", keepRatio},
+		field{"allowautoiopsincreaseonmodify", optionalBoolean(&m.keepIOPSRatio)},
 		field{"throughput", number(&m.throughput)},
 		field{keyTrim, trim(&m.trim)},
 	)
@@ -42,19 +40,25 @@ func (m *Mutation) fields() []field {
 func ParseMutation(parameters map[string]string) (Mutation, error) {
 	m := Mutation{tags: tagTemplates{}}
 	fields := m.fields()
-	err := parseFields(parameters, fields, func(key, value string) error {
+	w, err := parseFields(parameters, fields, func(key, value string) error {
 		switch {
 		case hasPrefix(key, keyTagSpecification):
 			return m.tags.add(key, value)
 		case hasPrefix(key, keyTagDeletion):
 			m.deleteTags = append(m.deleteTags, value)
-			return CheckTag(value, "")
+			if err := CheckTag(value, ""); !errors.Is(err, errReservedInAnotherCase) {
+				return err
+			}
+			return nil
 		}
 		return unknownKey(key, fields, keyTagSpecification+"_1", keyTagDeletion+"_1")
 	})
-	m.Type = cmp.Or(m.Type, m.aliasType)
+	m.Type, m.warnings = cmp.Or(m.Type, m.aliasType), w
 	return m, cmp.Or(err, m.check())
 }
+
+// Warn sends a notice for each parameter that looks like a mistake.
+func (m Mutation) Warn(ctx context.Context) { m.warnings.send(ctx) }
 
 // Change returns the part of the mutation that takes an EBS modification.
 func (m Mutation) Change() Change {

@@ -29,6 +29,8 @@ type Snapshot struct {
 	SizeGiB int32
 	Started time.Time
 	Tags    map[string]string
+	// KMSKey is empty if the snapshot is not encrypted.
+	KMSKey string
 }
 
 // Err reports a snapshot that failed.
@@ -102,7 +104,7 @@ func ParseSnapshot(ctx context.Context, name string, source ID, parameters map[s
 	s := SnapshotSpec{Name: name, Volume: source}
 	var o snapshotOwner
 	fields, templates := s.fields(&o), tagTemplates{}
-	err := parseFields(parameters, fields, func(key, value string) error {
+	w, err := parseFields(parameters, fields, func(key, value string) error {
 		if hasPrefix(key, keyTagSpecification) {
 			return templates.add(key, value)
 		}
@@ -114,18 +116,36 @@ func ParseSnapshot(ctx context.Context, name string, source ID, parameters map[s
 	if err := s.Lock.check(); err != nil {
 		return s, err
 	}
-	extra, err := tagTemplates(tagging.Extra).each(ctx, tagging.WarnOnInvalid, func(literal string) (string, error) { return literal, nil })
-	if err != nil {
-		return s, err
-	}
+	w.send(ctx)
 	users, err := templates.render(ctx, o, tagging.WarnOnInvalid)
 	if err != nil {
 		return s, err
 	}
 	s.Tags = tagging.common(keys.TagSnapshotName, name)
-	maps.Copy(s.Tags, extra)
+	maps.Copy(s.Tags, tagging.forSnapshots(ctx, users))
 	maps.Copy(s.Tags, users)
 	return s, checkCount(s.Tags)
+}
+
+// forSnapshots returns the extra tags as they are typed, since aws-ebs-csi-driver fills in their templates only on volumes.
+func (t Tagging) forSnapshots(ctx context.Context, overridden map[string]string) map[string]string {
+	// Lenient, so it never fails: a template may be longer than any value that it makes.
+	tags, _ := tagTemplates(t.Extra).each(ctx, true, func(literal string) (string, error) { return literal, nil })
+	for _, key := range slices.Sorted(maps.Keys(tags)) {
+		if _, ok := overridden[key]; !ok && strings.Contains(tags[key], "{{") {
+			Warn(ctx, SuspectParameter, "the snapshot's tag %q gets the text %q, since templates in --extra-tags work only on volumes: "+
+				"give it a value with a tagSpecification in the VolumeSnapshotClass", key, tags[key])
+		}
+	}
+	return tags
+}
+
+// CheckAt says why a snapshot that is taken now could not be locked, or nil.
+func (l Lock) CheckAt(now time.Time) error {
+	if !l.Until.IsZero() && !l.Until.After(now) {
+		return Invalid.Errorf("lockExpirationDate %s has passed: use a class with a later date, or with lockDuration", l.Until.Format(time.RFC3339))
+	}
+	return nil
 }
 
 func (l Lock) check() error {

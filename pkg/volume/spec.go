@@ -47,15 +47,11 @@ func (r Request) Spec(ctx context.Context, tagging Tagging) (Spec, error) {
 	c := r.Class
 	s := Spec{
 		Name: r.Name, Claim: c.Claim(), Placements: r.Placements, Source: r.Source, MultiAttach: r.MultiAttach,
-		KMSKey: c.kmsKey, Encrypted: c.kmsKey != "" || (c.encrypted != nil && *c.encrypted),
+		KMSKey: c.kmsKey, Encrypted: c.kmsKey != "" || c.encrypted == "true",
 		MultiAZ: c.multiAZ, TrimOnAttach: c.trim,
-		capacity: r.Capacity, unencrypted: c.encrypted != nil && !*c.encrypted,
+		capacity: r.Capacity, unencrypted: c.encrypted == "false",
 	}
-	if s.unencrypted && s.KMSKey != "" {
-		// aws-ebs-csi-driver takes such a class, and a class cannot be edited.
-		Warn(ctx, ValueCapped, `encrypted: "false" is ignored: kmsKeyId asks for encryption`)
-		s.unencrypted = false
-	}
+	c.warnings.send(ctx)
 	l, known := limitsOf(c.Type, Placement{})
 	if r.MultiAttach && known && !l.multiAttach {
 		return s, Invalid.Errorf("ReadWriteMany needs Multi-Attach, which type %s does not have: use io2 or io2a", c.Type)

@@ -2,7 +2,9 @@ package volume
 
 import (
 	"context"
+	"errors"
 	"maps"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -35,12 +37,18 @@ func CheckTag(key, value string) error {
 		return Invalid.Because(InvalidTag, "the value of tag %q is too long: the limit is %d characters", key, maxTagValue)
 	case !printable(key) || !printable(value):
 		return Invalid.Because(InvalidTag, "tag %q holds a control character or broken text: remove it", key)
-	case clean(key) == clean(keys.TagVolumeName) || clean(key) == clean(keys.TagSnapshotName),
-		hasPrefix(key, "kubernetes.io") || hasPrefix(key, DriverName+"/") || hasPrefix(key, "aws:"):
+	case key == keys.TagVolumeName || key == keys.TagSnapshotName,
+		strings.HasPrefix(key, "kubernetes.io") || strings.HasPrefix(key, DriverName+"/") || hasPrefix(key, "aws:"):
 		return Invalid.Because(InvalidTag, "tag key %q is reserved: use another", key)
+	case clean(key) == clean(keys.TagVolumeName) || clean(key) == clean(keys.TagSnapshotName),
+		hasPrefix(key, "kubernetes.io") || hasPrefix(key, DriverName+"/"):
+		return Invalid.Because(InvalidTag, "tag key %q is %w: use another", key, errReservedInAnotherCase)
 	}
 	return nil
 }
+
+// aws-ebs-csi-driver sets such a tag, so a class that has one must work. It could pass for the driver's own in an IAM policy, so it is left out.
+var errReservedInAnotherCase = errors.New("reserved in any letter case")
 
 // CheckName says why a name cannot go into the tag by which it is found again, or nil.
 func CheckName(name string) error {
@@ -63,7 +71,7 @@ type Tagging struct {
 	WarnOnInvalid bool
 }
 
-// AddExtra adds extra tags from a list such as "team=db,env=prod".
+// AddExtra adds extra tags from a list such as "team=db,env=prod". Of two values for one key, the later wins.
 func (t *Tagging) AddExtra(list string) error {
 	if t.Extra == nil {
 		t.Extra = map[string]string{}
@@ -72,27 +80,25 @@ func (t *Tagging) AddExtra(list string) error {
 		if strings.TrimSpace(pair) == "" {
 			continue
 		}
-		if err := tagTemplates(t.Extra).add("the list", pair); err != nil {
+		key, value, err := cutTag("the list", pair)
+		if err != nil {
 			return err
 		}
+		t.Extra[key] = value
 	}
 	return nil
 }
 
-// Check refuses extra tags that could never be set.
+// Check refuses a cluster id or extra tags with which no volume could be made.
 func (t Tagging) Check() error {
-	if t.WarnOnInvalid {
-		return nil
+	if most := maxTagKey - len(keys.TagClusterPrefix); utf8.RuneCountInString(t.ClusterID) > most || !printable(t.ClusterID) {
+		return Invalid.Because(InvalidTag, "the cluster id goes into a tag's key, so it must be at most %d characters, and hold no control character", most)
 	}
-	for _, key := range slices.Sorted(maps.Keys(t.Extra)) {
-		if err := CheckTag(key, ""); err != nil {
-			return err
-		}
-		if _, err := parseTemplate(t.Extra[key]); err != nil {
-			return Invalid.Because(InvalidTag, "tag %q: %w", key, err)
-		}
-	}
-	return nil
+	_, err := forAnyClaim(func(ctx context.Context, o owner) error {
+		_, err := t.forVolume(ctx, o.PVName, Class{owner: o})
+		return err
+	})
+	return err
 }
 
 // ExtraFor returns the extra tags of the volume behind a claim and its PersistentVolume.
@@ -128,8 +134,8 @@ func (t Tagging) forVolume(ctx context.Context, name string, c Class) (map[strin
 	if c.iopsPerGiB != 0 {
 		tags[tagIOPSPerGiB] = strconv.Itoa(int(c.iopsPerGiB))
 	}
-	if c.keepIOPSRatio {
-		tags[tagKeepIOPSRatio] = "true"
+	if c.keepIOPSRatio != nil {
+		tags[tagKeepIOPSRatio] = strconv.FormatBool(*c.keepIOPSRatio)
 	}
 	templates := tagTemplates{}
 	maps.Copy(templates, c.tags)
@@ -152,16 +158,31 @@ func checkCount(tags map[string]string) error {
 // tagTemplates maps tag keys to the templates of their values.
 type tagTemplates map[string]string
 
-func (t tagTemplates) add(parameter, specification string) error {
+func cutTag(parameter, specification string) (key, value string, err error) {
 	key, value, ok := strings.Cut(specification, "=")
 	if !ok {
-		return Invalid.Because(InvalidTag, "%s: %q is not valid: write key=value", parameter, specification)
+		return "", "", Invalid.Because(InvalidTag, "%s: %q is not valid: write key=value", parameter, specification)
 	}
-	key, value = strings.TrimSpace(key), strings.TrimSpace(value)
-	if earlier, ok := t[key]; ok && earlier != value {
-		return Invalid.Because(InvalidTag, "%s sets tag %q a second time, to another value: remove one", parameter, key)
+	return strings.TrimSpace(key), strings.TrimSpace(value), nil
+}
+
+// cliTag is a tag as the AWS CLI takes it, which some guides put into classes.
+var cliTag = regexp.MustCompile(`(?i)^key\s*=\s*(.*?)\s*,\s*value\s*=\s*(.*)$`)
+
+// add takes one tagSpecification. Of two values for one key aws-ebs-csi-driver picks either, and this the later.
+func (t tagTemplates) add(parameter, specification string) error {
+	key, value, err := cutTag(parameter, specification)
+	if err != nil {
+		return err
 	}
+	earlier, twice := t[key]
 	t[key] = value
+	if meant := cliTag.FindStringSubmatch(specification); meant != nil {
+		return suspectf("sets a tag whose key is %q: write %q", key, meant[1]+"="+meant[2])
+	}
+	if twice && earlier != value {
+		return suspectf("sets tag %q a second time, and replaces the value %.80q: remove one of the two", key, earlier)
+	}
 	return nil
 }
 
@@ -179,7 +200,7 @@ func (t tagTemplates) each(ctx context.Context, lenient bool, valueOf func(strin
 	tags := make(map[string]string, len(t))
 	for _, key := range slices.Sorted(maps.Keys(t)) {
 		value, err := valueOf(t[key])
-		if err != nil {
+		if _, unfit := errors.AsType[unfitName](err); err != nil && (!unfit || ctx.Value(sampleNamesKey{}) == nil) {
 			err = Invalid.Because(InvalidTag, "tag %q: %w", key, err)
 		} else {
 			err = CheckTag(key, value)
@@ -187,7 +208,7 @@ func (t tagTemplates) each(ctx context.Context, lenient bool, valueOf func(strin
 		switch {
 		case err == nil:
 			tags[key] = value
-		case lenient:
+		case lenient, errors.Is(err, errReservedInAnotherCase):
 			Warn(ctx, InvalidTag, "a tag is left out: %s", NoticeOf(err).Message)
 		default:
 			return nil, err

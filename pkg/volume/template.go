@@ -19,19 +19,29 @@ var (
 	hugeWidth = regexp.MustCompile(`%[^a-zA-Z%]*(\d{4}|\*)`)
 )
 
+// unfitName is the error of a template that may work for another claim or snapshot.
+type unfitName struct{ error }
+
 var templateFuncs = template.FuncMap{
 	"field": func(separator string, i int, s string) (string, error) {
 		fields := strings.Split(s, separator)
 		if i < 0 || i >= len(fields) {
-			return "", fmt.Errorf("%q has no field %d", s, i)
+			return "", unfitName{fmt.Errorf("%q has no field %d", s, i)}
 		}
 		return fields[i], nil
 	},
+	// As in aws-ebs-csi-driver, one of the two ends may be open: a negative start, or an end that is negative or too far.
 	"substring": func(from, to int, s string) (string, error) {
-		if from < 0 || from > to || to > len(s) {
-			return "", fmt.Errorf("%q has no bytes %d to %d", s, from, to)
+		start, end := from, to
+		if from < 0 {
+			start = 0
+		} else if to < 0 || to > len(s) {
+			end = len(s)
 		}
-		return s[from:to], nil
+		if start > end || end > len(s) {
+			return "", unfitName{fmt.Errorf("%q has no bytes %d to %d", s, from, to)}
+		}
+		return s[start:end], nil
 	},
 	"contains":  func(part, s string) bool { return strings.Contains(s, part) },
 	"index":     func(part, s string) int { return strings.Index(s, part) },

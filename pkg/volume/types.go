@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"regexp"
 	"slices"
 )
 
@@ -61,14 +62,20 @@ func (v Volume) MaxGiB() int32 {
 	return l.maxGiB
 }
 
+var typeName = regexp.MustCompile(`^[a-z][a-z0-9-]{0,31}$`)
+
+// volumeType leaves a type that is not in the table to EC2, which may have gained it since.
 func volumeType(into *Type) setter {
 	return func(value string) error {
-		t := Type(clean(value))
-		if _, ok := typeLimits[t]; !ok && t != "" {
-			return Invalid.Errorf("use one of %v", slices.Sorted(maps.Keys(typeLimits)))
+		*into = Type(clean(value))
+		if _, ok := typeLimits[*into]; ok || value == "" {
+			return nil
 		}
-		*into = t
-		return nil
+		known := slices.Sorted(maps.Keys(typeLimits))
+		if !typeName.MatchString(string(*into)) {
+			return Invalid.Errorf("use one of %v", known)
+		}
+		return suspectf("is none of the types that this version of Cleat knows, %v, so EC2 decides whether it is possible", known)
 	}
 }
 
@@ -85,24 +92,43 @@ func (l limits) mostIOPS(sizeGiB int32) int32 {
 	return max(l.minIOPS, l.baselineIOPS, min(l.maxIOPS, l.iopsPerGiB*sizeGiB))
 }
 
+// mostThroughput takes 0 for the baseline's IOPS.
+func (l limits) mostThroughput(iops int32) int32 {
+	return min(l.maxThroughput, max(cmp.Or(iops, l.baselineIOPS), l.minIOPS)/4)
+}
+
 // fitIOPS brings the wanted IOPS into what the type and size allow, and says so.
-func (l limits) fitIOPS(ctx context.Context, s Settings, wanted int64, mayRaise bool) (int32, error) {
+// A ratio is expected to fall short on a small volume, so that is said only of a figure that was named.
+func (l limits) fitIOPS(ctx context.Context, s Settings, wanted int64, named bool) int32 {
 	most := l.mostIOPS(s.SizeGiB)
 	switch {
 	case wanted > int64(most):
 		Warn(ctx, ValueCapped, "%d IOPS were asked for, but a %s volume of %d GiB can have at most %d, so it gets %d", wanted, s.Type, s.SizeGiB, most, most)
-		return most, nil
+		return most
 	case wanted >= int64(l.minIOPS):
-		return int32(wanted), nil
-	case mayRaise || l.baselineIOPS != 0: // which costs no more than naming no figure
-		return l.minIOPS, nil
+		return int32(wanted)
+	case named:
+		Warn(ctx, ValueCapped, "%d IOPS were asked for, but a %s volume has at least %d, so it gets %d", wanted, s.Type, l.minIOPS, l.minIOPS)
 	}
-	return 0, Invalid.Errorf(`a %s volume needs at least %d IOPS, not %d: raise iops or iopsPerGB, or set allowAutoIOPSPerGBIncrease: "true"`, s.Type, l.minIOPS, wanted)
+	return l.minIOPS
+}
+
+// fitThroughput raises a figure under the baseline, as EC2 does, and lowers one that only the cap on IOPS rules out.
+func (l limits) fitThroughput(ctx context.Context, s Settings, wanted int32, wantedIOPS int64) int32 {
+	most := l.mostThroughput(s.IOPS)
+	switch {
+	case wanted < gp3Baseline:
+		Warn(ctx, ValueCapped, "%d MiB/s were asked for, but a %s volume has at least %d, so it gets %d", wanted, s.Type, gp3Baseline, gp3Baseline)
+		return gp3Baseline
+	case wanted > most && wanted <= l.maxThroughput && int64(wanted) <= wantedIOPS/4:
+		Warn(ctx, ValueCapped, "%d MiB/s were asked for, but a %s volume with %d IOPS can have at most %d, so it gets %d", wanted, s.Type, s.IOPS, most, most)
+		return most
+	}
+	return wanted
 }
 
 func (l limits) checkThroughput(s Settings) error {
-	most := min(l.maxThroughput, max(cmp.Or(s.IOPS, l.baselineIOPS), l.minIOPS)/4)
-	if s.Throughput < gp3Baseline || s.Throughput > most {
+	if most := l.mostThroughput(s.IOPS); s.Throughput > most {
 		return Invalid.Errorf("throughput %d is not possible: this %s volume can have %d to %d MiB/s (a quarter of its IOPS, up to %d)",
 			s.Throughput, s.Type, gp3Baseline, most, l.maxThroughput)
 	}
