@@ -116,7 +116,7 @@ func (r *reconciler) clear(ctx context.Context, name volume.Claim, cached *inven
 	case automation.Off:
 	case automation.Report:
 		r.Events.Eventf(claim, corev1.EventTypeWarning, "StaleResizeStatus",
-			"The claim has its full %s, yet its status shows a resize. Cleat leaves that, because %s is report", size, r.limiter.Name)
+			"The claim has reached %s, yet its status still shows that resize. Cleat leaves that, because %s is report", size, r.limiter.Name)
 	case automation.Act:
 		if wait := r.limiter.Take(); wait > 0 {
 			r.claims.AddAfter(name, wait)
@@ -125,7 +125,7 @@ func (r *reconciler) clear(ctx context.Context, name volume.Claim, cached *inven
 		if err := resizestatus.Clear.Write(ctx, r.Inventory.Client, claim); err != nil {
 			return kube.Warn(r.Events, claim, "ResizeRepairFailed", fmt.Errorf("clearing the status of a finished resize: %w", err))
 		}
-		r.Events.Eventf(claim, corev1.EventTypeNormal, "ResizeStatusCleared", "The claim has its full %s, so Cleat removed the resize that its status still showed", size)
+		r.Events.Eventf(claim, corev1.EventTypeNormal, "ResizeStatusCleared", "The claim has reached %s, so Cleat removed the resize that its status still showed", size)
 	}
 	return nil
 }

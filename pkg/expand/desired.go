@@ -135,7 +135,7 @@ func (c *Controller) parameters(ctx context.Context, claim *corev1.PersistentVol
 		return nil, nil
 	case err != nil:
 		return nil, fmt.Errorf("reading the VolumeAttributesClass %s: %w", name, err)
-	case class.DriverName != volume.DriverName:
+	case class.DriverName != c.config.Inventory.Driver().String():
 		return nil, nil
 	}
 	parameters := map[string]string{

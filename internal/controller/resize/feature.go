@@ -32,7 +32,7 @@ func (f *Feature[C]) Setup(env feature.Env, _ C) *feature.Spec {
 		Name:  "resize",
 		Loops: []feature.Loop{{Lease: leader.ControllerLease, Run: resizes.Run}, {Lease: feature.EveryReplica, Run: inherited.Run}},
 		Decorate: func(cloud driver.Cloud) driver.Cloud {
-			return takeoverCloud{driver.WithDesiredState(cloud, env.Tagging, resizes.DesiredState), env.Inventory, inherited}
+			return takeoverCloud{driver.WithDesiredState(recheckingCloud{cloud, resizes}, env.Tagging, resizes.DesiredState), env.Inventory, inherited}
 		},
 	}
 }

@@ -59,6 +59,7 @@ const (
 
 // Decide returns the claim's next step. verified is the size that the caller has seen the filesystem fill, or zero.
 func Decide(p Progress, verified int64) Step {
+	awaitsNode := p.State == corev1.PersistentVolumeClaimNodeResizePending || p.State == corev1.PersistentVolumeClaimNodeResizeInProgress
 	switch {
 	case p.Capacity == 0:
 		return Leave
@@ -66,6 +67,9 @@ func Decide(p Progress, verified int64) Step {
 		if p.Conditions || p.State != "" {
 			return Clear
 		}
+	case p.Allocated != 0 && p.Allocated <= p.Capacity && awaitsNode:
+		// The claim has grown again since. Kubelet has nothing to do, and the resizer would wait for it for ever.
+		return Clear
 	case p.State == corev1.PersistentVolumeClaimNodeResizePending:
 		return RequestSync
 	case p.State == corev1.PersistentVolumeClaimNodeResizeInProgress && p.Capacity <= p.Allocated && p.Allocated <= verified:

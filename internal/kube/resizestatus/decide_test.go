@@ -20,25 +20,28 @@ func TestDecide(t *testing.T) {
 		verified int64
 		want     Step
 	}{
-		"never resized":                          {Progress{1, 0, 1, "", false}, 0, Leave},
-		"unbound":                                {Progress{0, 0, 0, "", true}, 0, Leave},
-		"just edited":                            {Progress{2, 0, 1, "", false}, 2, Leave},
-		"with EC2":                               {Progress{2, 2, 1, inController, true}, 2, Leave},
-		"refused by EC2":                         {Progress{2, 9, 1, infeasible, true}, 9, Leave},
-		"ready for the node":                     {Progress{2, 2, 1, pending, true}, 0, RequestSync},
-		"ready for the node, edited again":       {Progress{3, 2, 1, pending, true}, 0, RequestSync},
-		"on the node, seen by the controller":    {Progress{2, 2, 1, onNode, true}, 0, Leave},
-		"grown":                                  {Progress{2, 2, 1, onNode, true}, 2, Finish},
-		"grown, and rounded up":                  {Progress{2, 2, 1, onNode, true}, 3, Finish},
-		"grown, edited again":                    {Progress{3, 2, 1, onNode, true}, 2, Finish},
-		"a second resize has reached the node":   {Progress{3, 3, 2, onNode, true}, 2, Leave},
-		"capacity is never lowered":              {Progress{4, 2, 3, onNode, true}, 3, Leave},
-		"finished":                               {Progress{2, 2, 2, "", false}, 2, Leave},
-		"finished, with a condition":             {Progress{2, 2, 2, "", true}, 0, Clear},
-		"finished, with a state":                 {Progress{2, 2, 2, pending, false}, 0, Clear},
-		"a condition on a claim never resized":   {Progress{1, 0, 2, "", true}, 0, Clear},
-		"a condition, and a request still to do": {Progress{3, 2, 2, "", true}, 0, Leave},
-		"a condition, and more allocated":        {Progress{2, 3, 2, "", true}, 0, Leave},
+		"never resized":                                 {Progress{1, 0, 1, "", false}, 0, Leave},
+		"unbound":                                       {Progress{0, 0, 0, "", true}, 0, Leave},
+		"just edited":                                   {Progress{2, 0, 1, "", false}, 2, Leave},
+		"with EC2":                                      {Progress{2, 2, 1, inController, true}, 2, Leave},
+		"refused by EC2":                                {Progress{2, 9, 1, infeasible, true}, 9, Leave},
+		"ready for the node":                            {Progress{2, 2, 1, pending, true}, 0, RequestSync},
+		"ready for the node, edited again":              {Progress{3, 2, 1, pending, true}, 0, RequestSync},
+		"on the node, seen by the controller":           {Progress{2, 2, 1, onNode, true}, 0, Leave},
+		"grown":                                         {Progress{2, 2, 1, onNode, true}, 2, Finish},
+		"grown, and rounded up":                         {Progress{2, 2, 1, onNode, true}, 3, Finish},
+		"grown, edited again":                           {Progress{3, 2, 1, onNode, true}, 2, Finish},
+		"a second resize has reached the node":          {Progress{3, 3, 2, onNode, true}, 2, Leave},
+		"capacity is never lowered":                     {Progress{4, 2, 3, onNode, true}, 3, Clear},
+		"a stale state, and edited again":               {Progress{3, 2, 2, pending, true}, 0, Clear},
+		"a stale state of the node's, and edited again": {Progress{3, 2, 2, onNode, false}, 0, Clear},
+		"a stale state that the resizer takes up":       {Progress{3, 2, 2, inController, true}, 0, Leave},
+		"finished":                                      {Progress{2, 2, 2, "", false}, 2, Leave},
+		"finished, with a condition":                    {Progress{2, 2, 2, "", true}, 0, Clear},
+		"finished, with a state":                        {Progress{2, 2, 2, pending, false}, 0, Clear},
+		"a condition on a claim never resized":          {Progress{1, 0, 2, "", true}, 0, Clear},
+		"a condition, and a request still to do":        {Progress{3, 2, 2, "", true}, 0, Leave},
+		"a condition, and more allocated":               {Progress{2, 3, 2, "", true}, 0, Leave},
 	} {
 		if got := Decide(c.Progress, c.verified); got != c.want {
 			t.Errorf("%s: step %d, want %d", name, got, c.want)
@@ -55,7 +58,8 @@ func TestResizeOnceNothingIsClearedWhileWorkIsPending(t *testing.T) {
 		after := Progress{Requested: p.Requested, Allocated: p.Allocated, Capacity: p.Capacity}
 		switch Decide(p, verified) {
 		case Clear:
-			if p.Requested > p.Capacity || p.Allocated > p.Capacity {
+			// A request that is not allocated yet waits for the node's state to go.
+			if p.Allocated > p.Capacity || (p.Requested > p.Capacity && p.State != pending && p.State != onNode) {
 				t.Fatal("cleared an unfinished resize")
 			}
 		case Finish:
