@@ -260,7 +260,7 @@ func TestGrowthStopsAtTheTypesMaximum(t *testing.T) {
 }
 
 func TestGrowsThoughTheTypeIsNotKnown(t *testing.T) {
-	for name, volumeType := range map[string]volume.Type{"EC2 does not answer": "", "a new type": "gp9"} {
+	for name, volumeType := range map[string]volume.Type{"EC2 does not answer": "", "a new type": "gp9", "an adaptive type": "gp3a"} {
 		t.Run(name, func(t *testing.T) {
 			withFixture(t, 100*gib, 80*gib, metadata{keyLimit: "1Ti"}, nil, func(f *fixture) {
 				f.set(func() { f.volumeType = volumeType })
@@ -290,6 +290,61 @@ func TestAFastWriterGetsWhatLastsUntilTheNextChanceAndNoMore(t *testing.T) {
 		if f.fill(perHour, 12*time.Hour); f.wasFull {
 			t.Errorf("it was full, after modifications at %v", f.modifications)
 		}
+	})
+}
+
+func TestOneBurstMakesOneStep(t *testing.T) {
+	for name, c := range map[string]struct{ idle, lasts time.Duration }{
+		"in its first minute":   {20 * time.Second, 0},
+		"all through a minute":  {0, time.Minute},
+		"after a quiet hour":    {time.Hour, 0},
+		"slow, after some time": {6 * time.Minute, 90 * time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			withFixture(t, gib, 60e6, metadata{keyLimit: "500Gi"}, nil, func(f *fixture) {
+				f.config.Interval = 15 * time.Second
+				f.restart()
+				kubetest.Pass(c.idle)
+				for range 10 {
+					f.set(func() { f.used += 78e6 })
+					kubetest.Pass(c.lasts / 10)
+				}
+				f.fill(0, 20*time.Minute)
+				f.wantRequest(2*gib, 1)
+			})
+		})
+	}
+}
+
+// Such a volume is full before its rate has lasted, and four plain steps would use up the day's modifications.
+func TestASmallVolumeThatKeepsFillingUpGetsLargerSteps(t *testing.T) {
+	withFixture(t, 10*gib, 0, metadata{keyLimit: "64Ti"}, nil, func(f *fixture) {
+		f.fill(200, 3*time.Hour)
+		if f.set(func() { f.wasFull = false }); len(f.modifications) > modificationQuota {
+			t.Fatalf("modifications at %v", f.modifications)
+		}
+		if f.fill(200, 6*time.Hour); f.wasFull {
+			t.Errorf("it is still full at %s, after modifications at %v", quantity(f.size), f.modifications)
+		}
+	})
+}
+
+func TestAnAnnotationCapsTheStep(t *testing.T) {
+	for maxStep, want := range map[string]int64{"50%": 150 * gib, "10.5Gi": 110 * gib, "100Mi": 101 * gib} {
+		t.Run(maxStep, func(t *testing.T) {
+			withFixture(t, 100*gib, 0, metadata{keyLimit: "64Ti"}, metadata{keyMaxStep: maxStep}, func(f *fixture) {
+				f.fill(400, 15*time.Minute)
+				f.wantRequest(want, 1)
+			})
+		})
+	}
+}
+
+func TestAClaimWithAStaleResizeStatusGrows(t *testing.T) {
+	withFixture(t, 100*gib, 85*gib, metadata{keyLimit: "1Ti"}, nil, func(f *fixture) {
+		kubetest.Edit(f.api, f.claim, kubetest.Resizing("100Gi", "100Gi", corev1.PersistentVolumeClaimNodeResizePending))
+		kubetest.Pass(5 * time.Minute)
+		f.wantRequest(125*gib, 1)
 	})
 }
 

@@ -45,6 +45,6 @@ func (f *Feature[C]) Setup(env feature.Env, cloud C) *feature.Spec {
 	if f.settings.Mode == automation.Off {
 		return nil
 	}
-	nodes := &usage.Nodes{Pods: env.Inventory.API.CoreV1().Pods(env.Namespace).List}
+	nodes := &usage.Nodes{Driver: env.Driver, Pods: env.Inventory.API.CoreV1().Pods(env.Namespace).List}
 	return newGrower(config{Env: env, Settings: f.settings, Interval: f.interval, Usage: nodes.Report, Cloud: cloud}).spec()
 }

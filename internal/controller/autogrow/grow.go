@@ -64,13 +64,14 @@ func (state *claimState) measure(report usage.Report, reportErr error) (_ *candi
 		rule: state.rule, size: max(resize.Capacity, resize.Requested), now: state.measured, Filesystem: filesystem,
 		history: parseHistory(state.claim.Annotations[keyHistory]),
 	}
-	var rateKnown bool
-	s.rates, rateKnown = state.trend.add(s.now, filesystem)
+	state.trend.add(s.now, filesystem)
+	s.rates, s.sustained = state.trend.average(), state.trend.sustained(s.history)
 
-	switch resizing := resize.Requested > resize.Capacity || resize.State != ""; {
+	// A state that a finished resize has left behind does not count.
+	switch resizing := resize.Requested > resize.Capacity || (resize.State != "" && resize.Allocated > resize.Capacity); {
 	case !s.overThreshold():
 		return nil, problem
-	case resizing && s.timeUntilFull() < shortestOptimize && (len(s.history) == 0 || s.now.Sub(s.history[len(s.history)-1]) > unmeasuredGrace):
+	case resizing && s.timeUntilFull() < shortestOptimize && s.now.Sub(s.history.latest()) > unmeasuredGrace:
 		return nil, notice(reasonTooLate, "The volume is %s and will be full in about %v, but its resize to %s has not finished: see the claim's other Events",
 			fullness(s), s.timeUntilFull().Round(time.Minute), quantity(resize.Requested))
 	case resizing:
@@ -79,8 +80,10 @@ func (state *claimState) measure(report usage.Report, reportErr error) (_ *candi
 		return nil, s.atLimit()
 	case filesystem.Bytes.Total() < s.size/2:
 		return nil, notice(reasonFailed, "The volume is %s, but its filesystem covers less than half of it, so a larger volume would not help", fullness(s))
-	case !rateKnown:
-		return nil, problem // the next measurement gives the rate, which decides the step
+	case len(state.trend) == 1:
+		return nil, problem // the next measurement gives a rate
+	case state.trend.span() < leastSustained && s.timeUntilFull() > 2*leastSustained && s.rateMatters():
+		return nil, problem // there is time to see whether the rate lasts
 	case state.reported.Reason == reasonFailed && s.now.Sub(state.refused) < retryRefused:
 		return nil, state.reported
 	}

@@ -49,6 +49,14 @@ func (h history) with(t time.Time) history {
 	return all[max(0, len(all)-modificationQuota):]
 }
 
+// latest is the zero time if there is none.
+func (h history) latest() time.Time {
+	if len(h) == 0 {
+		return time.Time{}
+	}
+	return h[len(h)-1]
+}
+
 // including adds EC2's latest modification, unless it is the one that our last request led to.
 func (h history) including(started time.Time) history {
 	const lag = 5 * time.Minute
@@ -76,9 +84,11 @@ type situation struct {
 	size int64
 	now  time.Time
 	usage.Filesystem
+	// rates follow every burst, and say how soon the volume may be full. Only the sustained ones size a step.
 	rates
-	history history
-	last    modification
+	sustained rates
+	history   history
+	last      modification
 }
 
 // rates are how fast a volume fills, per second.
@@ -103,15 +113,15 @@ func (s situation) needed(horizon time.Duration, slack float64) float64 {
 	} else {
 		need(s.Bytes, slack*float64(s.Bytes.Used+t.bytes))
 	}
-	lasting(s.Bytes, s.bytesPerSecond)
+	lasting(s.Bytes, s.sustained.bytesPerSecond)
 	if s.rule.inodeThreshold > 0 {
 		need(s.Inodes, slack*float64(s.Inodes.Used)/s.rule.inodeThreshold)
-		lasting(s.Inodes, s.inodesPerSecond)
+		lasting(s.Inodes, s.sustained.inodesPerSecond)
 	}
 	return most
 }
 
-// lasts is how long it takes the volume to fill up, up to a year.
+// timeUntilFull is how long it takes the volume to fill up, up to a year.
 func (s situation) timeUntilFull() time.Duration {
 	seconds := (365 * 24 * time.Hour).Seconds()
 	if s.Bytes.Available == 0 {
@@ -145,7 +155,7 @@ func (s situation) blockedFor() time.Duration {
 
 // target is the size to ask for: one step more, or as much as it takes to last until the next chance. forRate says which.
 func (s situation) target() (size int64, forRate bool) {
-	stepped := float64(s.size+s.rule.step.bytes) + s.rule.step.share*float64(s.size)
+	stepped := float64(s.size) + s.rule.step.of(s.size)
 	least := max(stepped, s.needed(0, clearance))
 	untilAllowed := s.history.including(s.last.started).with(s.now).nextAllowed().Sub(s.now)
 	// Optimizing moves the blocks that were written, so the space that is added does not prolong it.
@@ -153,6 +163,18 @@ func (s situation) target() (size int64, forRate bool) {
 	return s.within(want), s.within(want) > s.within(least)
 }
 
+// rateMatters reports whether the step would be larger if the present rates lasted.
+func (s situation) rateMatters() bool {
+	s.sustained = s.rates
+	_, forRate := s.target()
+	return forRate
+}
+
 func (s situation) within(size float64) int64 {
+	if s.rule.maxStep != (amount{}) {
+		// Whole GiB, and at least one: EBS would round up, and so past the cap.
+		gib := float64(volume.GiB)
+		size = min(size, gib*max(math.Floor((float64(s.size)+s.rule.maxStep.of(s.size))/gib), float64(s.size/volume.GiB+1)))
+	}
 	return int64(math.Ceil(min(size, float64(s.rule.limit))/float64(volume.GiB))) * volume.GiB
 }

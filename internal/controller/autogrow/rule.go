@@ -21,6 +21,7 @@ const (
 	keyThreshold      = volume.DriverName + "/auto-grow-threshold"
 	keyInodeThreshold = volume.DriverName + "/auto-grow-inode-threshold"
 	keyStep           = volume.DriverName + "/auto-grow-step"
+	keyMaxStep        = volume.DriverName + "/auto-grow-max-step"
 	// keyHistory is Cleat's own: when it last raised the claim's request.
 	keyHistory = volume.DriverName + "/auto-grow-history"
 
@@ -28,7 +29,7 @@ const (
 	autoresizerPrefix = "resize.topolvm.io/"
 )
 
-var ruleKeys = []string{keyLimit, keyThreshold, keyInodeThreshold, keyStep}
+var ruleKeys = []string{keyLimit, keyThreshold, keyInodeThreshold, keyStep, keyMaxStep}
 
 // intendedKey returns the key that an annotation is, or is a typo for, or "".
 func intendedKey(key string) string {
@@ -54,6 +55,9 @@ type amount struct {
 	bytes int64
 }
 
+// of returns the amount in bytes, for a volume of that size.
+func (a amount) of(size int64) float64 { return float64(a.bytes) + a.share*float64(size) }
+
 // rule is when and how far a claim grows.
 type rule struct {
 	limit int64
@@ -62,6 +66,8 @@ type rule struct {
 	// inodeThreshold is zero if inodes are not watched.
 	inodeThreshold float64
 	step           amount
+	// maxStep is zero if a step may be as large as the fill rate calls for.
+	maxStep amount
 }
 
 // parseRule reads a StorageClass's annotations and a claim's, which win key by key. It returns nil if they ask for nothing.
@@ -121,6 +127,10 @@ func (r *rule) set(key string, a amount) (want string) {
 	case keyStep:
 		if r.step = a; a == (amount{}) {
 			return "a share of the size, such as 25%, or a size, such as 10Gi"
+		}
+	case keyMaxStep:
+		if r.maxStep = a; a == (amount{}) {
+			return "a share of the size, such as 100%, or a size, such as 50Gi"
 		}
 	}
 	return ""

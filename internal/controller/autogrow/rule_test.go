@@ -31,6 +31,8 @@ func TestMistypedRuleIsNeverGuessed(t *testing.T) {
 		{keyInodeThreshold, "1Gi", "inodes"},
 		{keyStep, "-10%", "such as 25%"},
 		{keyStep, "1.000Gi", "such as 25%"},
+		{keyMaxStep, "2", "such as 100%"},
+		{"ebs.csi.aws.com/auto-grow-maxstep", "2Gi", "did you mean " + keyMaxStep},
 		{keyLimit, "1,5Ti", "at least 1Gi"},
 		{keyLimit, "200%", "at least 1Gi"},
 		{keyMode, "true", "off, report or act"},
