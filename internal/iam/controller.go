@@ -1,6 +1,7 @@
 package iam
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 
@@ -26,14 +27,14 @@ func ForController(actions []Action, c Controller) (_ Document, err error) {
 	if s.partition, err = parsePartition(c.Partition); err != nil {
 		return Document{}, err
 	}
-	defaults := Features
+	defaults := allBut(GroupsBesideAnyVolume)
 	if c.ClusterID = strings.TrimSpace(c.ClusterID); c.ClusterID != "" {
 		if err := checkTagText("the cluster id", c.ClusterID, maxClusterID); err != nil {
 			return Document{}, err
 		}
 		s.tag, s.value = keys.TagClusterName, c.ClusterID
 		// A role that can restore another cluster's snapshot can read its data.
-		defaults = slices.DeleteFunc(slices.Clone(Features), func(f Feature) bool { return f == AnySnapshot })
+		defaults = allBut(GroupsBesideAnyVolume, AnySnapshot)
 	}
 	if s.features, err = parseFeatures(c.Features, defaults); err != nil {
 		return Document{}, err
@@ -49,4 +50,25 @@ func ForController(actions []Action, c Controller) (_ Document, err error) {
 		return Document{}, err
 	}
 	return s.document(slices.DeleteFunc(slices.Clone(actions), func(a Action) bool { return a.Feature != "" && !s.has(a.Feature) })), nil
+}
+
+// ForTrial returns the policy of a trial's role, which reaches only what the trial has made. c.ClusterID may be empty, or the real cluster's.
+func ForTrial(actions []Action, c Controller) (Document, error) {
+	c.ClusterID = keys.TrialClusterID(c.ClusterID)
+	othersOwn := []Feature{AnySnapshot, InTree, GroupsBesideAnyVolume}
+	features, err := parseFeatures(c.Features, allBut(othersOwn...))
+	if err != nil {
+		return Document{}, err
+	}
+	c.Features = nil
+	for _, f := range features {
+		if slices.Contains(othersOwn, f) {
+			return Document{}, fmt.Errorf("the feature %s reaches what a trial did not make: leave it out", f)
+		}
+		c.Features = append(c.Features, string(f))
+	}
+	if c.Features == nil {
+		c.Features = []string{wordNone}
+	}
+	return ForController(actions, c)
 }

@@ -32,6 +32,7 @@ const (
 	AttachToOwnInstances  Sid = "AttachToOwnInstances"
 	ManageOwnVolumes      Sid = "ManageOwnVolumes"
 	ManageInTreeVolumes   Sid = "ManageInTreeVolumes"
+	ExcludeAnyVolume      Sid = "ExcludeAnyVolume"
 	RetagOwnVolumes       Sid = "RetagOwnVolumes"
 	ManageOwnSnapshots    Sid = "ManageOwnSnapshots"
 )

@@ -19,10 +19,27 @@ const (
 	Tags           Feature = "tags"
 	Initialization Feature = "initialization"
 	InTree         Feature = "in-tree"
+	MultiAZ        Feature = "multi-az"
+	GroupSnapshots Feature = "group-snapshots"
+	// GroupsBesideAnyVolume is for an EC2 that also checks the volumes which a group snapshot excludes.
+	// It lets the role take snapshots of any volume, so it is never a default.
+	GroupsBesideAnyVolume Feature = "groups-beside-any-volume"
+	// Health needs the same read as Initialization.
+	Health Feature = "health"
 )
 
 // Features lists every feature.
-var Features = []Feature{Snapshots, AnySnapshot, SnapshotLocks, FastRestore, Clones, Tags, Initialization, InTree}
+var Features = []Feature{Snapshots, AnySnapshot, SnapshotLocks, FastRestore, Clones, Tags, Initialization, InTree, MultiAZ, GroupSnapshots, GroupsBesideAnyVolume, Health}
+
+var buildsOn = map[Feature]Feature{
+	AnySnapshot: Snapshots, SnapshotLocks: Snapshots, FastRestore: Snapshots, GroupSnapshots: Snapshots,
+	GroupsBesideAnyVolume: GroupSnapshots, Health: Initialization,
+}
+
+// allBut returns the features other than those.
+func allBut(unwanted ...Feature) []Feature {
+	return slices.DeleteFunc(slices.Clone(Features), func(f Feature) bool { return slices.Contains(unwanted, f) })
+}
 
 // The words that stand for several features, or for none.
 const (
@@ -62,8 +79,10 @@ func parseFeatures(words []string, defaults []Feature) ([]Feature, error) {
 			return nil, fmt.Errorf("%.40q is not a feature: use %s", typed, strings.Join(FeatureWords(), ", "))
 		}
 	}
-	if slices.ContainsFunc(features, func(f Feature) bool { return f == AnySnapshot || f == SnapshotLocks || f == FastRestore }) {
-		features = append(features, Snapshots)
+	for i := 0; i < len(features); i++ {
+		if base, ok := buildsOn[features[i]]; ok {
+			features = append(features, base)
+		}
 	}
 	return features, nil
 }

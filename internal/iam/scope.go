@@ -60,6 +60,9 @@ func (s scope) document(actions []Action) Document {
 	if s.has(InTree) {
 		statements = append(statements, Statement{Sid: ManageInTreeVolumes, Resource: volumes, Condition: s.inTree()})
 	}
+	if s.has(GroupsBesideAnyVolume) {
+		statements = append(statements, Statement{Sid: ExcludeAnyVolume, Resource: volumes})
+	}
 	if s.has(Tags) {
 		statements = append(statements, Statement{Sid: RetagOwnVolumes, Resource: volumes, Condition: s.retagging()})
 	}

@@ -85,3 +85,16 @@ func (d Driver) AppController() string { return d.Prefix() + "-controller" }
 
 // AppNodePlugin is the label "app" of the node plugin's pods, and the name of their DaemonSet.
 func (d Driver) AppNodePlugin() string { return d.Prefix() + "-node" }
+
+// TrialClusterID returns the --k8s-tag-cluster-id of a trial in the cluster with that id, which may be empty.
+// A policy tells a trial's volumes from all others by it. An id that is already a trial's stays as it is.
+func TrialClusterID(id string) string {
+	const suffix = "cleat-trial"
+	switch id = strings.TrimSpace(id); {
+	case id == "":
+		return suffix
+	case strings.HasSuffix(id, suffix):
+		return id
+	}
+	return id + "-" + suffix
+}

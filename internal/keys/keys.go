@@ -39,6 +39,10 @@ const (
 	ParameterSnapshotName      = SidecarPrefix + "volumesnapshot/name"
 	ParameterSnapshotNamespace = SidecarPrefix + "volumesnapshot/namespace"
 	ParameterSnapshotContent   = SidecarPrefix + "volumesnapshotcontent/name"
+
+	ParameterGroupName      = SidecarPrefix + "volumegroupsnapshot/name"
+	ParameterGroupNamespace = SidecarPrefix + "volumegroupsnapshot/namespace"
+	ParameterGroupContent   = SidecarPrefix + "volumegroupsnapshotcontent/name"
 )
 
 // Tags by which volumes and snapshots are found, and IAM policies are scoped.
@@ -49,6 +53,12 @@ const (
 	TagClaimName      = "kubernetes.io/created-for/pvc/name"
 	TagClaimNamespace = "kubernetes.io/created-for/pvc/namespace"
 	TagPVName         = "kubernetes.io/created-for/pv/name"
+
+	// The members of a group have its name in TagSnapshotName, and these two: which volumes it is of, and which try took them.
+	TagGroupVolumes = DriverName + "/group-volumes"
+	TagGroupCut     = DriverName + "/group-cut"
+	// TagGroupAlone marks a member that was taken by a call of its own, as one of a detached volume is.
+	TagGroupAlone = DriverName + "/group-alone"
 
 	// These three name the cluster: the first two in their value, and the last in the rest of its key.
 	TagClusterName   = DriverName + "/cluster-name"

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/cleat/cleat/internal/iam"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kubectl/terminal"
 	"github.com/cleat/cleat/pkg/cloud"
 )
@@ -28,12 +29,19 @@ Features, beyond creating, attaching, modifying and deleting volumes:
   clones           Claims whose data source is a claim
   tags             Change the tags of a volume that exists
   initialization   blockAttachUntilInitialized in a StorageClass
-  in-tree          Use the volumes of the in-tree plugin`
+  health           Watch the status of volumes
+  multi-az         Fail Multi-AZ volumes over
+  group-snapshots  VolumeGroupSnapshots, and 'kubectl cleat backup'
+  in-tree          Use the volumes of the in-tree plugin
+
+Not a default, since it lets the role take a snapshot of any volume:
+  groups-beside-any-volume  Only if 'kubectl cleat verify' finds that EC2 checks
+                            the volumes that a group snapshot leaves out`
 
 func (a *app) policyCommand() *cobra.Command {
 	var c iam.Controller
 	command := &cobra.Command{
-		Use: "policy", Short: "Print the IAM policy for the controller, or for verify", Long: aboutPolicy,
+		Use: "policy", Short: "Print the IAM policy for the controller, a trial or verify", Long: aboutPolicy,
 		Example: `  kubectl cleat policy --cluster-id=prod
   kubectl cleat policy --cluster-id=prod --features=snapshots,clones --partition=aws-us-gov
   kubectl cleat policy --cluster-id=prod --features=default,any-snapshot`,
@@ -46,7 +54,21 @@ func (a *app) policyCommand() *cobra.Command {
 		}
 		return document, "The controller must run with --k8s-tag-cluster-id=" + strings.TrimSpace(c.ClusterID) + ". The policy goes by the tag that this sets.", err
 	})
-	command.AddCommand(a.verifyPolicyCommand())
+	command.AddCommand(a.trialPolicyCommand(), a.verifyPolicyCommand())
+	return command
+}
+
+func (a *app) trialPolicyCommand() *cobra.Command {
+	var c iam.Controller
+	command := &cobra.Command{
+		Use: "trial", Short: "Print the policy for a trial beside the present driver, which reaches only what the trial made",
+		Example: "  kubectl cleat policy trial\n  kubectl cleat policy trial --cluster-id=prod",
+	}
+	addControllerFlags(command, &c)
+	a.printsPolicy(command, &c.Partition, func() (iam.Document, string, error) {
+		document, err := iam.ForTrial(cloud.IAMActions(), c)
+		return document, "The trial's controller must run with --k8s-tag-cluster-id=" + keys.TrialClusterID(c.ClusterID) + ". The chart and the overlay set that.", err
+	})
 	return command
 }
 
