@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/cleat/cleat/internal/controller/feature"
+	"github.com/cleat/cleat/internal/controller/group"
 	"github.com/cleat/cleat/internal/server"
 	"github.com/cleat/cleat/internal/server/instance"
 	"github.com/cleat/cleat/pkg/cloud"
@@ -109,17 +110,20 @@ func run(ctx context.Context, o options) error {
 	config := driver.ControllerConfig{Cloud: ebs, Tagging: o.tagging, NodeLocalVolumes: o.nodeLocalVolumes}
 	readiness := ebs.NewReadiness()
 	plugin := server.Plugin{Ready: readiness.Err}
+	groups := driver.GroupConfig{Cloud: ebs, Tagging: o.tagging}
 	var service csi.ControllerServer
 	if cluster == nil {
 		service = driver.NewController(config)
 	} else {
 		service, plugin.Tasks = cluster.assemble(o, config, ebs)
+		groups.Guard, groups.Recorded = cluster.guard.Check, group.Recorded(cluster.env.Inventory.API.Discovery().RESTClient())
 		plugin.Ready = func() error { return cmp.Or(readiness.Err(), cluster.env.Inventory.Ready()) }
 	}
 	plugin.Tasks = append(plugin.Tasks, readiness.Run)
 	plugin.Register = func(s grpc.ServiceRegistrar) {
 		csi.RegisterIdentityServer(s, driver.NewNamedIdentity(o.Driver.String(), readiness.Err))
 		csi.RegisterControllerServer(s, service)
+		csi.RegisterGroupControllerServer(s, driver.NewGroupController(groups))
 	}
 	return p.Run(ctx, plugin)
 }

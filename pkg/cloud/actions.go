@@ -72,7 +72,7 @@ var (
 	describeModifications = read("DescribeVolumesModifications", "", func(ctx context.Context, s sdk, _ dryRunInput) error {
 		return errOf(s.DescribeVolumesModifications(ctx, &ec2.DescribeVolumesModificationsInput{DryRun: dry}))
 	})
-	describeStatus = read("DescribeVolumeStatus", "blockAttachUntilInitialized", func(ctx context.Context, s sdk, _ dryRunInput) error {
+	describeStatus = read("DescribeVolumeStatus", "volume health and blockAttachUntilInitialized", func(ctx context.Context, s sdk, _ dryRunInput) error {
 		return errOf(s.DescribeVolumeStatus(ctx, &ec2.DescribeVolumeStatusInput{DryRun: dry}))
 	}).onlyFor(iam.Initialization)
 	describeInstances = read("DescribeInstances", "", func(ctx context.Context, s sdk, _ dryRunInput) error {
@@ -120,6 +120,11 @@ var (
 		dryRun{needs: needsVolumeAndInstance, send: func(ctx context.Context, s sdk, in dryRunInput) error {
 			return errOf(s.DetachVolume(ctx, &ec2.DetachVolumeInput{DryRun: dry, VolumeId: in.volume, InstanceId: in.instance}))
 		}})
+	// AWS documents neither a bucket nor an IAM action for a failover, so these are those of an attach.
+	failoverVolumes = define(mutation("FailoverVolumes", 50, 5), []iam.Sid{iam.ManageOwnVolumes},
+		dryRun{feature: "Multi-AZ volumes", needs: needsVolume, send: func(ctx context.Context, s sdk, in dryRunInput) error {
+			return errOf(s.FailoverVolumes(ctx, &ec2.FailoverVolumesInput{DryRun: dry, VolumeId: in.volume, SourceActiveAvailabilityZone: in.zone}))
+		}}).onlyFor(iam.MultiAZ)
 	modifyVolume = define(mutation("ModifyVolume", 50, 5), []iam.Sid{iam.ManageOwnVolumes, iam.ManageInTreeVolumes},
 		dryRun{needs: needsVolume, send: func(ctx context.Context, s sdk, in dryRunInput) error {
 			return errOf(s.ModifyVolume(ctx, &ec2.ModifyVolumeInput{DryRun: dry, VolumeId: in.volume, VolumeType: in.volumeType}))
@@ -144,6 +149,13 @@ var (
 		dryRun{feature: string(iam.Snapshots), needs: needsVolume, send: func(ctx context.Context, s sdk, in dryRunInput) error {
 			return errOf(s.CreateSnapshot(ctx, &ec2.CreateSnapshotInput{DryRun: dry, VolumeId: in.volume, TagSpecifications: in.snapshotTags}))
 		}}).onlyFor(iam.Snapshots)
+	createSnapshots = define(mutation("CreateSnapshots", 50, 5),
+		[]iam.Sid{iam.CreateTaggedSnapshots, iam.ManageOwnVolumes, iam.AttachToAnyInstance, iam.AttachToOwnInstances, iam.ExcludeAnyVolume},
+		dryRun{feature: "group snapshots", needs: needsVolumeAndInstance, send: func(ctx context.Context, s sdk, in dryRunInput) error {
+			return errOf(s.CreateSnapshots(ctx, &ec2.CreateSnapshotsInput{
+				DryRun: dry, InstanceSpecification: &types.InstanceSpecification{InstanceId: in.instance, ExcludeBootVolume: new(true)}, TagSpecifications: in.snapshotTags,
+			}))
+		}}).onlyFor(iam.GroupSnapshots)
 	deleteSnapshot = define(mutation("DeleteSnapshot", 100, 5), []iam.Sid{iam.ManageOwnSnapshots},
 		dryRun{feature: string(iam.Snapshots), needs: needsSnapshot, send: func(ctx context.Context, s sdk, in dryRunInput) error {
 			return errOf(s.DeleteSnapshot(ctx, &ec2.DeleteSnapshotInput{DryRun: dry, SnapshotId: in.snapshot}))

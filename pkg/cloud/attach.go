@@ -20,14 +20,11 @@ import (
 // errAttachAgain ends one try of an attach, when the way is clear for the next, or only EC2's reply can tell more.
 var errAttachAgain = errors.New("attach again")
 
-// Attach returns the volume once it is attached to the instance.
+// Attach returns the volume once it is attached to the instance. A Multi-AZ volume is then active in the instance's zone.
 func (c *Cloud) Attach(ctx context.Context, r volume.AttachRequest) (volume.Volume, error) {
 	j := operation.Job{Request: fmt.Sprintf("attach %v", r), Resource: string(r.Volume)}
 	return operation.Run(ctx, &c.operations, j, func(ctx context.Context) (volume.Volume, error) {
-		v, err := c.tryAttach(ctx, r, volume.Volume{})
-		for errors.Is(err, errAttachAgain) {
-			v, err = c.tryAttach(ctx, r, v)
-		}
+		v, err := c.attachInActiveZone(ctx, r)
 		if err != nil {
 			return v, err
 		}
@@ -40,6 +37,17 @@ func (c *Cloud) Attach(ctx context.Context, r volume.AttachRequest) (volume.Volu
 		}
 		return v, err
 	})
+}
+
+func (c *Cloud) attach(ctx context.Context, r volume.AttachRequest) (volume.Volume, error) {
+	v, err := c.tryAttach(ctx, r, volume.Volume{})
+	for errors.Is(err, errAttachAgain) {
+		if _, err := c.activate(ctx, r, time.Time{}); err != nil {
+			return v, err
+		}
+		v, err = c.tryAttach(ctx, r, v)
+	}
+	return v, err
 }
 
 // waitBeforeAttached waits for this process's unanswered requests of the action. It also waits for a former leader's,
@@ -116,7 +124,11 @@ func (c *Cloud) sendAttach(ctx context.Context, key attachmentKey) error {
 		case deviceNameTaken(err):
 			c.devices.quarantine(key.instance, slot.name)
 			continue
-		case !slot.reused && c.ownInFlightUntil(ctx, attachVolume).Before(sent):
+		case volume.ReasonOf(err) == volume.InstanceFull:
+			// Another driver may have filled this EBS card, and left room on the next.
+			c.devices.reread(key.instance)
+		}
+		if err != nil && !slot.reused && c.ownInFlightUntil(ctx, attachVolume).Before(sent) {
 			c.devices.unreserve(key.instance, slot.name)
 		}
 		return err
@@ -183,7 +195,10 @@ func (w *attachWatch) observe(ctx context.Context, o poll.Observation[volume.Vol
 		return true, w.refusal
 	}
 
-	others := len(v.Attachments) > 1 || (len(v.Attachments) == 1 && !here)
+	if here || w.refusal == nil {
+		o.Value = w.withoutAbandoned(v, r.Instance)
+	}
+	others := len(o.Value.Attachments) > 1 || (len(o.Value.Attachments) == 1 && !here)
 	if others && (!r.Shared || !v.MultiAttach) && (w.refusal != nil || here || fresh) {
 		w.sawInUse = true
 		err := w.checkHolders(ctx, o, r.Instance, "it can be attached to "+string(r.Instance)+" once it is detached there")

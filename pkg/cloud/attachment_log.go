@@ -37,6 +37,8 @@ type knownAttachment struct {
 	// These are the last reads that did not show it, and that did not show its detach. EC2 can undo either, so they
 	// count as stale only once a later reply or read shows that it has not.
 	missed, detachMissed time.Time
+	// shown is the last read that showed it, and released is when a detach was answered as done.
+	shown, released time.Time
 }
 
 // exists reports whether anything is known.
@@ -125,6 +127,47 @@ func (l *attachmentLog) ended(key attachmentKey, sent time.Time) {
 	})
 }
 
+// release records that a detach was answered as done.
+func (l *attachmentLog) release(key attachmentKey) {
+	l.update(key, func(k *knownAttachment) { k.released = time.Now() })
+}
+
+// releasedSince reports whether the volume had an attachment after t, which this process has detached.
+func (l *attachmentLog) releasedSince(id volume.ID, t time.Time) bool {
+	all, _ := l.known.Get(id)
+	for _, k := range all {
+		if !k.released.IsZero() && k.detachingBy.After(t) {
+			return true
+		}
+	}
+	return false
+}
+
+// lastUnshown returns when the latest attachment began that is not known to have ended, and that a read does not show.
+func (l *attachmentLog) lastUnshown(id volume.ID, except volume.InstanceID, read volume.Volume) (t time.Time) {
+	all, _ := l.known.Get(id)
+	for instance, k := range all {
+		if _, shown := read.AttachmentTo(instance); instance != except && !shown && k.released.IsZero() && k.endedBy.IsZero() {
+			t = later(t, k.startedBy)
+		}
+	}
+	return t
+}
+
+// overlapping returns an instance that may have had the volume between the two times. An attachment that another
+// process ended is still in the log, so one counts only if it began, or a read showed it, about then.
+func (l *attachmentLog) overlapping(id volume.ID, from, to time.Time) (volume.InstanceID, bool) {
+	all, _ := l.known.Get(id)
+	for instance, k := range all {
+		stopped := earlier(k.detachingBy, k.endedBy)
+		recent := later(k.shown, k.startedBy).After(from.Add(-l.lag.Allowance()))
+		if recent && !l.clock.earliest(k.since).After(to) && (stopped.IsZero() || stopped.After(from)) {
+			return instance, true
+		}
+	}
+	return "", false
+}
+
 // check holds a read against what is known, and learns from it. It brings the attachments that the read shows up to date.
 func (l *attachmentLog) check(id volume.ID, o *poll.Observation[volume.Volume]) {
 	if _, known := l.known.Get(id); !known && len(o.Value.Attachments) == 0 {
@@ -140,6 +183,9 @@ func (l *attachmentLog) check(id volume.ID, o *poll.Observation[volume.Volume]) 
 		for i, a := range o.Value.Attachments {
 			k := all[a.Instance]
 			state, outdated := l.compare(&k, a, o.At)
+			if state != "" {
+				k.shown = later(k.shown, o.At)
+			}
 			all[a.Instance], o.Value.Attachments[i].State, o.Outdated = k, state, o.Outdated || outdated
 		}
 	})

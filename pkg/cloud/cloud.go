@@ -8,6 +8,7 @@ package cloud
 import (
 	"cmp"
 	"log/slog"
+	"sync/atomic"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -69,11 +70,12 @@ type Cloud struct {
 		initialization *poll.Poller[volume.ID, initialization]
 	}
 	// How long each kind of work has been taking.
-	creating, restoring, attaching, detaching, modifying poll.Forecast
+	creating, restoring, attaching, detaching, modifying, failingOver poll.Forecast
 
 	devices        deviceNames
 	pendingChanges pendingChanges
 	modifyLocks    keyed.Mutex[volume.ID]
+	outOfService   atomic.Pointer[func(volume.InstanceID) bool]
 
 	// What replies and reads have shown lately, which the next read may not show yet.
 	existence       existenceLog
@@ -85,9 +87,13 @@ type Cloud struct {
 	justDetached    ttlcache.Cache[volume.ID, struct{}]
 	wasStuck        ttlcache.Cache[attachmentKey, struct{}]
 	terminated      ttlcache.Cache[volume.InstanceID, struct{}]
+	failovers       ttlcache.Cache[volume.ID, lastFailover]
+	cuts            ttlcache.Cache[string, ownCut]
 
-	zones ttlcache.Cache[struct{}, string]
-	cards ttlcache.Cache[string, int32]
+	zones         ttlcache.Cache[struct{}, string]
+	cards         ttlcache.Cache[string, int32]
+	multiAZ       ttlcache.Cache[volume.ID, bool]
+	instanceZones ttlcache.Cache[volume.InstanceID, string]
 }
 
 // New returns a Cloud. It makes no call.
@@ -113,7 +119,7 @@ func New(config Config) *Cloud {
 	c.snapshots = newPoller(c, describeSnapshots, c.fetchSnapshots)
 	c.snapshotsNamed = newPoller(c, describeSnapshots, c.fetchSnapshotsByName)
 	c.volumes.Check, c.volumesByName.Check, c.modifications.Check = c.checkVolume, c.checkNamedVolumes, c.modificationLog.check
-	c.snapshots.Check, c.snapshotsNamed.Check = c.checkSnapshot, c.checkNamedSnapshots
+	c.snapshots.Check, c.snapshotsNamed.Check, c.instances.Check = c.checkSnapshot, c.checkNamedSnapshots, c.checkInstance
 
 	c.background.volumes = newBackgroundPoller(c, describeVolumes, c.fetchVolumes)
 	c.background.modifications = newBackgroundPoller(c, describeModifications, c.fetchModifications)

@@ -12,10 +12,10 @@ import (
 	"github.com/cleat/cleat/pkg/volume"
 )
 
-// Detach returns once the instance does not have the volume.
+// Detach returns once the instance does not have the volume. See SetOutOfService for the one exception.
 func (c *Cloud) Detach(ctx context.Context, id volume.ID, from volume.InstanceID) error {
 	j := operation.Job{Request: "detach " + string(from), Resource: string(id), Urgent: true}
-	return operation.Do(ctx, &c.operations, j, func(ctx context.Context) error { return c.detach(ctx, attachmentKey{id, from}) })
+	return operation.Do(ctx, &c.operations, j, func(ctx context.Context) error { return c.detachOrAbandon(ctx, attachmentKey{id, from}) })
 }
 
 // DetachAll returns once no instance has the volume.
@@ -58,6 +58,10 @@ func (w *detachWatch) run(ctx context.Context) error {
 		// The read may have shown that the volume is too new for a former leader to have known it.
 		inFlightUntil := c.attachmentInFlightUntil(ctx, key)
 		switch {
+		case w.overdue && w.force:
+			return errDetachOverdue
+		case w.overdue:
+			w.force = true
 		case w.free && (gone(o.Value) || (w.readProves(o) && !sent.Before(inFlightUntil))):
 			return c.detached(key)
 		case w.free:
@@ -77,6 +81,7 @@ func (w *detachWatch) run(ctx context.Context) error {
 func (c *Cloud) detached(key attachmentKey) error {
 	// A delete that follows at once need not read first.
 	c.justDetached.Put(key.volume, struct{}{}, time.Minute)
+	c.attachments.release(key)
 	c.devices.release(key)
 	c.metrics.detaches.done(key)
 	return nil
@@ -86,8 +91,12 @@ func (c *Cloud) detached(key attachmentKey) error {
 type detachWatch struct {
 	*Cloud
 	key attachmentKey
-	// force is set if EC2 will not otherwise undo an attach that is stuck. Nothing has used such a volume.
+	// force is set if EC2 will not otherwise undo an attach that is stuck, since nothing has used such a volume,
+	// or if a person has said that the instance is out of service.
 	force bool
+	// overdue is set when the detach of a Multi-AZ volume from such an instance has had its time, counted from outOfServiceSince.
+	overdue           bool
+	outOfServiceSince time.Time
 	// oneAtATime keeps a detach from being repeated while it may be in flight. It is for undoing a stuck attach:
 	// the next leader knows nothing of that, and would attach the volume again in time for the late one to take it.
 	oneAtATime bool
@@ -120,7 +129,7 @@ func (w *detachWatch) send(ctx context.Context) {
 	} else {
 		err = w.retry(ctx, detachVolume, attempt)
 	}
-	w.refusal, w.answered, w.free, w.sawAttaching = err, time.Now(), false, false
+	w.refusal, w.answered, w.free, w.sawAttaching, w.overdue = err, time.Now(), false, false, false
 	switch {
 	case err == nil:
 		w.attachments.detachAccepted(w.key, volume.Attachment{Device: aws.ToString(out.Device), State: volume.AttachmentState(out.State), Since: aws.ToTime(out.AttachTime)})
@@ -181,7 +190,9 @@ func (w *detachWatch) observe(ctx context.Context, o poll.Observation[volume.Vol
 	}
 	w.metrics.detaches.saw(w.key, a.State)
 	operation.SetWaitReason(ctx, stillDetaching(v.ID, a))
-	switch {
+	switch w.overdue = w.isOverdue(v); {
+	case w.overdue:
+		return true
 	case volume.KindOf(w.refusal) == volume.Denied && a.State == volume.Attached:
 		return true
 	case (a.State == volume.Detaching || a.State == volume.Busy) && !o.Outdated && !provesDetached(w.refusal):

@@ -41,9 +41,10 @@ func letters(prefix string, first, last rune) (names []string) {
 // devicePath spells a name in full. EC2 also takes and shows names without /dev/.
 func devicePath(name string) string { return "/dev/" + strings.TrimPrefix(name, "/dev/") }
 
-// instance adds the EBS card of each device, and the volumes that are on their way in or out.
+// instance adds its root device, the EBS card of each device, and the volumes that are on their way in or out.
 type instance struct {
 	volume.Instance
+	rootDevice   string
 	cards        map[string]int32
 	inTransition []volume.ID
 }
@@ -133,8 +134,8 @@ func (d *deviceNames) update(id volume.InstanceID, i instance, cards int32) {
 	table.read, table.cards = time.Now(), cards
 	maps.DeleteFunc(table.inUse, func(_ string, use deviceUse) bool { return table.read.After(use.until) })
 	for name, attached := range i.Devices {
-		if _, ok := table.inUse[name]; !ok {
-			table.inUse[name] = deviceUse{volume: attached, card: i.cards[name]}
+		if use := table.inUse[name]; use.volume == "" { // free, or in quarantine
+			table.inUse[name] = deviceUse{volume: attached, card: i.cards[name], until: use.until}
 		}
 	}
 	d.tables.Put(id, table, quarantineFor)
@@ -182,6 +183,11 @@ func (d *deviceNames) release(key attachmentKey) {
 	d.change(key.instance, func(t *deviceTable) {
 		maps.DeleteFunc(t.inUse, func(_ string, use deviceUse) bool { return use.volume == key.volume })
 	})
+}
+
+// reread has the instance read again before the next name is picked.
+func (d *deviceNames) reread(id volume.InstanceID) {
+	d.change(id, func(t *deviceTable) { t.read = time.Time{} })
 }
 
 // quarantine sets a name aside that did not work. The table was wrong, so it is read again.

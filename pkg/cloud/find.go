@@ -43,6 +43,7 @@ func (c *Cloud) checkVolume(id volume.ID, o *poll.Observation[volume.Volume]) {
 }
 
 func (c *Cloud) sawVolume(v volume.Volume) {
+	c.multiAZ.Put(v.ID, v.MultiAZ(), rememberFacts)
 	if c.existence.seen(string(v.ID), v.Created); gone(v) {
 		c.existence.deleted(string(v.ID))
 	}

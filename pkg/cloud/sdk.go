@@ -16,6 +16,7 @@ type sdk struct {
 	AttachVolume                 method[ec2.AttachVolumeInput, ec2.AttachVolumeOutput]
 	CopyVolumes                  method[ec2.CopyVolumesInput, ec2.CopyVolumesOutput]
 	CreateSnapshot               method[ec2.CreateSnapshotInput, ec2.CreateSnapshotOutput]
+	CreateSnapshots              method[ec2.CreateSnapshotsInput, ec2.CreateSnapshotsOutput]
 	CreateTags                   method[ec2.CreateTagsInput, ec2.CreateTagsOutput]
 	CreateVolume                 method[ec2.CreateVolumeInput, ec2.CreateVolumeOutput]
 	DeleteSnapshot               method[ec2.DeleteSnapshotInput, ec2.DeleteSnapshotOutput]
@@ -31,6 +32,7 @@ type sdk struct {
 	DescribeVolumesModifications method[ec2.DescribeVolumesModificationsInput, ec2.DescribeVolumesModificationsOutput]
 	DetachVolume                 method[ec2.DetachVolumeInput, ec2.DetachVolumeOutput]
 	EnableFastSnapshotRestores   method[ec2.EnableFastSnapshotRestoresInput, ec2.EnableFastSnapshotRestoresOutput]
+	FailoverVolumes              method[ec2.FailoverVolumesInput, ec2.FailoverVolumesOutput]
 	LockSnapshot                 method[ec2.LockSnapshotInput, ec2.LockSnapshotOutput]
 	ModifyVolume                 method[ec2.ModifyVolumeInput, ec2.ModifyVolumeOutput]
 }
@@ -51,6 +53,7 @@ func newSDK(config Config, clock *ec2Clock) sdk {
 		AttachVolume:                 client.AttachVolume,
 		CopyVolumes:                  client.CopyVolumes,
 		CreateSnapshot:               client.CreateSnapshot,
+		CreateSnapshots:              client.CreateSnapshots,
 		CreateTags:                   client.CreateTags,
 		CreateVolume:                 client.CreateVolume,
 		DeleteSnapshot:               client.DeleteSnapshot,
@@ -66,6 +69,7 @@ func newSDK(config Config, clock *ec2Clock) sdk {
 		DescribeVolumesModifications: client.DescribeVolumesModifications,
 		DetachVolume:                 client.DetachVolume,
 		EnableFastSnapshotRestores:   client.EnableFastSnapshotRestores,
+		FailoverVolumes:              client.FailoverVolumes,
 		LockSnapshot:                 client.LockSnapshot,
 		ModifyVolume:                 client.ModifyVolume,
 	}

@@ -51,6 +51,10 @@ const (
 	AttachmentLost      Reason = "AttachmentLost"
 	AnotherController   Reason = "AnotherController"
 	StaleReads          Reason = "StaleReads"
+	StandbyNotReady     Reason = "StandbyNotReady"
+	AttachmentAbandoned Reason = "AttachmentAbandoned"
+	GroupInconsistent   Reason = "GroupInconsistent"
+	StraySnapshot       Reason = "StraySnapshot"
 )
 
 // Causes that the node plugin meets.

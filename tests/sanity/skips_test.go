@@ -18,7 +18,6 @@ var allowedSkips = map[string]string{
 	"ControllerListVolumeHealth not supported":             "controller LIST_VOLUME_HEALTH",
 	"ControllerPublishVolume.readonly field not supported": "controller PUBLISH_READONLY",
 	"GetCapacity not supported":                            "controller GET_CAPACITY",
-	"GroupControllerService not supported":                 "plugin GROUP_CONTROLLER_SERVICE",
 	"NodeGetStorageHealth not supported":                   "node GET_STORAGE_HEALTH",
 	"NodeGetVolumeHealth not supported":                    "node GET_VOLUME_HEALTH",
 	"SNAPSHOT_ACCESSIBILITY_CONSTRAINTS not supported":     "plugin SNAPSHOT_ACCESSIBILITY_CONSTRAINTS",
