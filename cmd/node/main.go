@@ -19,6 +19,7 @@ import (
 	"github.com/cleat/cleat/internal/node/resize"
 	"github.com/cleat/cleat/internal/node/stats"
 	"github.com/cleat/cleat/internal/node/trial"
+	"github.com/cleat/cleat/internal/node/trim"
 	"github.com/cleat/cleat/internal/server"
 	"github.com/cleat/cleat/pkg/driver"
 	"github.com/cleat/cleat/pkg/host"
@@ -38,6 +39,7 @@ func features() []node.Feature {
 		new(resize.Feature),
 		new(stats.Feature),
 		new(trial.Feature),
+		new(trim.Feature),
 	}
 }
 

@@ -176,6 +176,7 @@ func TestBadSettingsStopTheStart(t *testing.T) {
 		"needs the Kubernetes API":        {preStopHook},
 		"--max-concurrent-formats=0":      {"node", "--max-concurrent-formats=0", "--endpoint=" + dir + "/csi.sock"},
 		"--device-wait=0s":                {"node", "--device-wait=0", "--endpoint=" + dir + "/csi.sock"},
+		"--trim-interval=-1h0m0s":         {"node", "--trim-interval=-1h", "--endpoint=" + dir + "/csi.sock"},
 		"--trial-volumes=0":               {"node", "--trial-volumes=0", "--endpoint=" + dir + "/csi.sock"},
 		"give a trial its own --endpoint": {"node", "--driver-name=" + keys.TrialDriverName, "--endpoint=" + dir + "/plugins/ebs.csi.aws.com/csi.sock"},
 		"whose socket a trial would replace": {"node", "--driver-name=" + keys.TrialDriverName, "--endpoint=" + dir + "/csi.sock",

@@ -77,17 +77,6 @@ func (d disks) dir(n devnum) string { return filepath.Join(d.sys, "dev/block", n
 // size is zero for a device that is gone.
 func (d disks) size(n devnum) int64 { return sectors(d.dir(n), "size") }
 
-// bytesWritten is the kernel's count since the device appeared.
-func (d disks) bytesWritten(n devnum) int64 {
-	const sectorsWritten = 6
-	fields := strings.Fields(attribute(d.dir(n), "stat"))
-	if len(fields) <= sectorsWritten {
-		return 0
-	}
-	count, _ := strconv.ParseInt(fields[sectorsWritten], 10, 64)
-	return count * sectorBytes
-}
-
 // whole returns the disk that a partition is on, or the device itself.
 func (d disks) whole(n devnum) devnum {
 	if attribute(d.dir(n), "partition") == "" {

@@ -102,9 +102,9 @@ func (h *Host) format(ctx context.Context, d *device, r StageRequest, record *fo
 }
 
 func (h *Host) runMkfs(ctx context.Context, d *device, s Source, cmd *exec.Cmd) error {
-	before := h.disks.bytesWritten(d.number)
+	before := h.disks.activity(d.number).Writes.Bytes
 	j := &job{id: s.ID, kind: formatJob, progress: func() string {
-		return fmt.Sprintf("has written %d MiB", (h.disks.bytesWritten(d.number)-before)/mib)
+		return fmt.Sprintf("has written %d MiB", (h.disks.activity(d.number).Writes.Bytes-before)/mib)
 	}}
 	defer h.jobs.track(ctx, s.Handle, j)()
 	return h.runJob(j, cmd)

@@ -199,10 +199,12 @@ func xfsGeometry(path string) (superblock, error) {
 		minGroupBlocks = 64
 	)
 	var geometry struct {
-		blockBytes uint32
-		_          [7]uint32
-		dataBlocks uint64
-		_          [72]byte
+		blockBytes  uint32
+		_           uint32
+		groupBlocks uint32
+		_           [5]uint32
+		dataBlocks  uint64
+		_           [72]byte
 	}
 	err := withFile(path, os.O_RDONLY, func(fd int) error {
 		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), getGeometry, uintptr(unsafe.Pointer(&geometry))); errno != 0 {
@@ -211,5 +213,5 @@ func xfsGeometry(path string) (superblock, error) {
 		return nil
 	})
 	block := int64(geometry.blockBytes)
-	return superblock{size: int64(geometry.dataBlocks) * block, slack: minGroupBlocks * block}, err
+	return superblock{size: int64(geometry.dataBlocks) * block, slack: minGroupBlocks * block, groupBytes: int64(geometry.groupBlocks) * block}, err
 }

@@ -40,6 +40,9 @@ func (h *Host) probe(d *device, s Source, wanted volume.Filesystem) (probeResult
 	if err == nil && sampled.data < 0 && sampled.mixed() && s.Provisioned && s.CopiedFrom == "" {
 		err = sampled.addDense(d)
 	}
+	if err == nil && sampled.looksBlank() && !sampled.dense && (h.disks.canDiscard(d.number) || s.CopiedFrom != "") {
+		err = sampled.addGrownXFS(d)
+	}
 	if err != nil {
 		return probeResult{}, notReady(s.ID, err)
 	}

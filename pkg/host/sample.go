@@ -78,9 +78,26 @@ func takeSample(d *device) (sample, error) {
 // addDense reads every place in the first TiB where ext or XFS, made at any whole GiB, can have a superblock.
 // It stops at the first data.
 func (s *sample) addDense(d *device) error {
-	const step, reach, atOnce = 128 * mib, 1024 * volume.GiB, 128
+	err := s.addEvery(d, 128*mib, 128*mib, d.size)
+	s.dense = err == nil && s.data < 0
+	return err
+}
+
+// addGrownXFS is for a disk that may have been trimmed, which leaves no deleted data for the windows to find.
+// It reads the places that they leave out, where an XFS that was made at over 64 GiB and then grew has a superblock.
+// Only data counts here: whether the disk is zeros or noise stays as the windows found it.
+func (s *sample) addGrownXFS(d *device) error {
+	more := sample{zeros: -1, noise: -1, data: -1}
+	err := more.addEvery(d, 16*volume.GiB, volume.GiB/4, d.size/2)
+	s.data, s.superblocks = more.data, append(s.superblocks, more.superblocks...)
+	return err
+}
+
+// addEvery reads a page at each step, within the first TiB. It stops at the first data.
+func (s *sample) addEvery(d *device, from, step, to int64) error {
+	const reach, atOnce = 1024 * volume.GiB, 128
 	var places []window
-	for offset := int64(step); offset < min(pageOf(d.size), reach); offset += step {
+	for offset := from; offset < min(pageOf(to), reach); offset += step {
 		places = append(places, window{offset, pageBytes})
 	}
 	for some := range slices.Chunk(places, atOnce) {
@@ -88,7 +105,6 @@ func (s *sample) addDense(d *device) error {
 			return err
 		}
 	}
-	s.dense = true
 	return nil
 }
 

@@ -38,6 +38,8 @@ type superblock struct {
 	// size is how much of the device the filesystem covers, and slack how much more it may be unable to use.
 	size, slack int64
 
+	// groupBytes is the size of an allocation group. Only a mounted XFS gives it.
+	groupBytes int64
 	// features are those that a kernel must know in order to mount the filesystem read-write.
 	features features
 

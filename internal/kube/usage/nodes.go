@@ -20,6 +20,9 @@ import (
 // addressTTL is how long a pod's address is cached. It may pass to the plugin of another node, which would answer too.
 const addressTTL = 2 * time.Minute
 
+// additionalTo is on the pods of the chart's additionalDaemonSets. It holds the label "app" of the main one.
+const additionalTo = keys.DriverName + "/additional-to"
+
 type lookup struct {
 	address string
 	at      time.Time
@@ -62,14 +65,13 @@ func (n *Nodes) address(ctx context.Context, node string) (string, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, kube.RequestTimeout)
 	defer cancel()
-	pods, err := n.Pods(ctx, metav1.ListOptions{
-		LabelSelector: "app=" + n.Driver.AppNodePlugin(), FieldSelector: fields.OneTermEqualSelector("spec.nodeName", node).String(), ResourceVersion: "0",
-	})
+	app := n.Driver.AppNodePlugin()
+	pods, err := n.Pods(ctx, metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("spec.nodeName", node).String(), ResourceVersion: "0"})
 	if err != nil {
 		return "", err
 	}
 	for _, pod := range pods.Items {
-		if address := addressOf(pod); address != "" {
+		if address := addressOf(pod); address != "" && (pod.Labels["app"] == app || pod.Labels[additionalTo] == app) {
 			n.mu.Lock()
 			defer n.mu.Unlock()
 			if n.addresses == nil {
@@ -79,7 +81,7 @@ func (n *Nodes) address(ctx context.Context, node string) (string, error) {
 			return address, nil
 		}
 	}
-	return "", fmt.Errorf("no pod with the label app=%s and a port named %s runs on %s", n.Driver.AppNodePlugin(), PortName, node)
+	return "", fmt.Errorf("no pod with the label app=%s and a port named %s runs on %s", app, PortName, node)
 }
 
 func addressOf(pod corev1.Pod) string {
