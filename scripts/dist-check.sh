@@ -25,8 +25,11 @@ for program in cleat-controller cleat-node ec2sim kubectl-cleat; do
 done
 expect "Completion" doctor env PATH="$installed:$PATH" kubectl_complete-cleat doc
 expect "The krew manifest" "$(sha256sum <"$dist/kubectl-cleat_${version}_$platform.tar.gz" | cut -c1-64)" cat "$dist/krew-cleat.yaml"
-expect "The manifest" "/cleat:$version\"" cat "$dist/cleat.yaml"
-expect "The chart" "/cleat:$version\"" "$(scripts/helm.sh)/helm" template cleat "$dist/cleat-${version#v}.tgz" --kube-version 1.34.0
+image=${IMAGE:-$(sed -n 's/^  repository: //p' deploy/chart/values.yaml)}:$version
+for manifest in cleat.yaml cleat-trial.yaml backup-schedule.yaml; do
+  expect "$manifest" "$image" cat "$dist/$manifest"
+done
+expect "The chart" "$image" "$(scripts/helm.sh)/helm" template cleat "$dist/cleat-${version#v}.tgz" --kube-version 1.34.0
 
 ln -s cleat-controller "$installed/controller"
 ln -s cleat-node "$installed/node"

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Writes a release into a directory. The same commit and Go version give the same bytes, on any machine and in any path.
 # Usage: dist.sh DIRECTORY VERSION [OS/ARCH...]
+# IMAGE names the repository that has, or will have, the image of this version. The manifests and the chart then name it.
 set -euo pipefail
 mkdir -p "$1"
 dist=$(cd "$1" && pwd)
@@ -14,6 +15,10 @@ cd "$(dirname "$0")/.."
 [[ ! $version =~ ^[0-9a-f]{7,40}(-dirty)?$ ]] || version=v0.0.0-g$version
 if [[ ! $version =~ ^v[0-9]+\.[0-9]+\.[0-9]+(-[0-9A-Za-z.-]+)?$ ]]; then
   echo "The version \"$version\" is not like v1.2.3. Build in a git clone, with such a tag or none, or pass VERSION=v1.2.3." >&2
+  exit 2
+fi
+if [[ ! ${IMAGE:-} =~ ^(([a-z0-9.-]+(:[0-9]+)?/)?[a-z0-9._/-]+)?$ ]]; then
+  echo "IMAGE=$IMAGE is not a repository in lower case. Leave out the tag, which is the version." >&2
   exit 2
 fi
 if [[ $(tar --version) != *"GNU tar"* ]]; then
@@ -74,8 +79,13 @@ programs() {
 manifests() {
   cp -R deploy "$work/deploy"
   sed -i "s/^version: .*/version: ${version#v}/; s/^appVersion: .*/appVersion: $version/" "$work/deploy/chart/Chart.yaml"
+  local usual
+  usual=$(sed -n 's/^  repository: //p' deploy/chart/values.yaml)
+  sed -i "s|^  repository: .*|  repository: ${IMAGE:-$usual}|" "$work/deploy/chart/values.yaml"
   scripts/manifests.sh "$work/deploy"
-  sed "1s/.*/# Cleat $version/" "$work/deploy/kubernetes/base/cleat.yaml" >"$out/cleat.yaml"
+  sed "1s/.*/# Cleat $version/; 2d" "$work/deploy/kubernetes/base/cleat.yaml" >"$out/cleat.yaml"
+  sed "1s/.*/# Cleat $version, as a trial beside the present driver/; 2d" "$work/deploy/kubernetes/trial/cleat.yaml" >"$out/cleat-trial.yaml"
+  sed "s|image: $usual:[^ ]*|image: ${IMAGE:-$usual}:$version|" examples/backup-schedule.yaml >"$out/backup-schedule.yaml"
   cp deploy/iam/policy.json "$out/iam-policy.json"
   mkdir "$work/chart"
   mv "$work/deploy/chart" "$work/chart/cleat"

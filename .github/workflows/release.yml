@@ -17,6 +17,8 @@ jobs:
   image:
     needs: [ci, conformance]
     runs-on: ubuntu-24.04
+    outputs:
+      repository: ${{ steps.name.outputs.repository }}
     permissions:
       contents: read
       packages: write
@@ -26,6 +28,9 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      - name: Name the image, in lower case
+        id: name
+        run: echo "repository=ghcr.io/${GITHUB_REPOSITORY,,}" >>"$GITHUB_OUTPUT"
       - uses: docker/setup-qemu-action@v3
       - uses: docker/setup-buildx-action@v3
       - uses: docker/login-action@v3
@@ -39,7 +44,7 @@ jobs:
           context: .
           platforms: linux/amd64,linux/arm64
           build-args: VERSION=${{ github.ref_name }}
-          tags: ghcr.io/${{ github.repository }}:${{ github.ref_name }}
+          tags: ${{ steps.name.outputs.repository }}:${{ github.ref_name }}
           push: true
           provenance: mode=max
           sbom: true
@@ -47,7 +52,7 @@ jobs:
       - name: Sign the image's provenance
         uses: actions/attest@v4
         with:
-          subject-name: ghcr.io/${{ github.repository }}
+          subject-name: ${{ steps.name.outputs.repository }}
           subject-digest: ${{ steps.push.outputs.digest }}
           push-to-registry: true
           create-storage-record: false # only an organization's repository can
@@ -56,6 +61,8 @@ jobs:
   archives:
     needs: image
     runs-on: ubuntu-24.04
+    env:
+      IMAGE: ${{ needs.image.outputs.repository }}
     permissions:
       contents: write
       id-token: write # to sign
@@ -65,6 +72,9 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/setup
+      # A new package is private. Make it public in its settings, and run this job again.
+      - name: Check that anyone can pull the image
+        run: docker manifest inspect "$IMAGE:$GITHUB_REF_NAME"
       - run: make disk-tools dist VERSION="$GITHUB_REF_NAME"
       - run: scripts/dist-check.sh dist
       - run: scripts/dist-sbom.sh dist
