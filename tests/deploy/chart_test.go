@@ -196,6 +196,14 @@ func TestValuesOfThePeerTakeEffect(t *testing.T) {
 	}
 }
 
+// An upgrade with --reuse-values gives the chart every value of the release before, and none of its own.
+func TestEveryValueOfTheFirstRelease(t *testing.T) {
+	controller, node := workloads(t, render(t, "ebs", "", "--values=testdata/first-release-values.yaml"))
+	usualController, usualNode := workloads(t, render(t, "ebs", ""))
+	wantEqual(t, "the controller's flags", controller.Template.Spec.Containers[0].Args, usualController.Template.Spec.Containers[0].Args)
+	wantEqual(t, "the node plugin's flags", node.Template.Spec.Containers[0].Args, usualNode.Template.Spec.Containers[0].Args)
+}
+
 // Helm takes a blank value to remove the default, and aws-ebs-csi-driver's values.yaml has many.
 func TestBlankValues(t *testing.T) {
 	const part = `{logLevel: null, affinity: null, resources: null, updateStrategy: null, tolerations: null, env: null, otelTracing: null, podLabels: null,

@@ -61,7 +61,7 @@ sidecars:
   nodeDriverRegistrar: {healthPort: 1234}
   volumemodifier: {logLevel: 4}
   metadataLabeler: {enabled: true}
-  resizer: {leaderElection: {enabled: false}}
+  resizer: {leaderElection: {enabled: false}, image: {repository: public.ecr.aws/eks-distro/kubernetes-csi/external-resizer, tag: v1.8.0-eks-1-27-3}}
 `
 	wantEqual(t, "the objects", render(t, "ebs", values), render(t, "ebs", ""))
 	wantText(t, "the notes", notes(t, values), "image names the image of aws-ebs-csi-driver", "node.enableWindows has no effect",

@@ -197,7 +197,7 @@ args:
 {{- $port := include "cleat.sidecarPort" (list $ $name) }}
 {{- $env := include "cleat.proxyEnv" $ | fromYamlArray | default list }}
 {{- /* With this, AWS's builds also read the beta API of VolumeAttributesClass. */}}
-{{- $fallback := and (has $name (list "provisioner" "resizer")) (contains "-eks" (toString $sidecar.image.tag)) ($.Capabilities.APIVersions.Has "storage.k8s.io/v1beta1/VolumeAttributesClass") }}
+{{- $fallback := and (has $name (list "provisioner" "resizer")) (contains "-eksbuild." (toString $sidecar.image.tag)) ($.Capabilities.APIVersions.Has "storage.k8s.io/v1beta1/VolumeAttributesClass") }}
 {{- if $fallback }}{{ $env = append $env (dict "name" "ENABLE_VAC_FALLBACK" "value" "true") }}{{ end -}}
 name: csi-{{ $name }}
 {{ include "cleat.image" (list $ $sidecar.image) }}

@@ -73,7 +73,12 @@
 {{- range $name, $sidecar := $.Values.sidecars }}
   {{- $image := $sidecar.image }}{{ $usual := (get $defaults.sidecars $name).image }}{{ $path := printf "sidecars.%s.image" $name }}
   {{- $ofAWS := print "public.ecr.aws/csi-components/csi-" $name }}
-  {{- if and (eq $image.repository $usual.repository) (contains "-eks" (toString $image.tag)) }}
+  {{- $isUsual := eq $image.repository $usual.repository }}
+  {{- if or (regexMatch `^(public\.ecr\.aws/eks-distro|k8s\.gcr\.io)/` (toString $image.repository)) (and $isUsual (contains "-eks-" (toString $image.tag))) }}
+    {{- /* Old defaults of that chart. They lack flags that this one passes. */}}
+    {{- $_ := mergeOverwrite $image (pick $usual "repository" "tag") }}
+    {{- $_ = set $findings.notes $path "names an image from a repository that is no longer updated, so the chart's own is used" }}
+  {{- else if and $isUsual (contains "-eksbuild." (toString $image.tag)) }}
     {{- $_ := set $image "repository" $ofAWS }}
   {{- else if and (eq $image.repository $ofAWS) (eq (toString $image.tag) $usual.tag) }}
     {{- $_ := set $image "repository" $usual.repository }}
