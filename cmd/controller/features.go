@@ -19,6 +19,7 @@ func newFeatures() []feature.Feature[*cloud.Cloud] {
 		&resize.Feature[*cloud.Cloud]{},
 		&snapshot.Feature[*cloud.Cloud]{},
 		&failover.Feature[*cloud.Cloud]{},
+		&failover.OutOfService[*cloud.Cloud]{},
 		&autogrow.Feature[*cloud.Cloud]{},
 		&labeltags.Feature[*cloud.Cloud]{},
 		&deletionhold.Feature[*cloud.Cloud]{},
