@@ -115,7 +115,7 @@ func assemble(ctx context.Context, o options, p *server.Process, cluster *cluste
 	if err != nil {
 		return server.Plugin{}, err
 	}
-	config.Expanded = parts.Expanded
+	config.Expanded, config.Health = parts.Expanded, parts.Health
 	service := driver.NewNode(config)
 	tasks = append(tasks, func(ctx context.Context) error { return service.WatchMounts(ctx, deadMountCheck) })
 

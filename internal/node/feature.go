@@ -17,6 +17,7 @@ import (
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/node/info"
 	"github.com/cleat/cleat/internal/server"
+	"github.com/cleat/cleat/pkg/driver"
 	"github.com/cleat/cleat/pkg/host"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -62,6 +63,8 @@ type Parts struct {
 	Ready func() error
 	// Expanded is called after each successful NodeExpandVolume. It must not block.
 	Expanded func(id volume.ID, verifiedBytes int64)
+	// Health answers the CSI health calls. Only one feature has it.
+	Health driver.NodeHealth
 }
 
 // Setup sets up each feature and merges their parts. The result's Ready and Expanded are never nil.
@@ -76,6 +79,9 @@ func Setup(env Env, features []Feature) (Parts, error) {
 		}
 		merged.Tasks = append(merged.Tasks, parts.Tasks...)
 		maps.Copy(merged.Handlers, parts.Handlers)
+		if parts.Health != nil {
+			merged.Health = parts.Health
+		}
 		if parts.Ready != nil {
 			checks = append(checks, parts.Ready)
 		}

@@ -29,7 +29,9 @@ type NodeConfig struct {
 	// Expanded is called after each successful NodeExpandVolume with the size that the device has.
 	// It must not block.
 	Expanded func(id volume.ID, verifiedBytes int64)
-	Metrics  prometheus.Registerer
+	// Health, if set, turns on the health calls.
+	Health  NodeHealth
+	Metrics prometheus.Registerer
 }
 
 // Node is the CSI Node service.
@@ -58,14 +60,18 @@ func (n *Node) NodeGetInfo(ctx context.Context, _ *csi.NodeGetInfoRequest) (*csi
 }
 
 // NodeGetCapabilities lists the optional calls that are served.
-func (*Node) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
-	reply := &csi.NodeGetCapabilitiesResponse{}
-	for _, t := range []csi.NodeServiceCapability_RPC_Type{
+func (n *Node) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilitiesRequest) (*csi.NodeGetCapabilitiesResponse, error) {
+	types := []csi.NodeServiceCapability_RPC_Type{
 		csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME,
 		csi.NodeServiceCapability_RPC_EXPAND_VOLUME,
 		csi.NodeServiceCapability_RPC_GET_VOLUME_STATS,
 		csi.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER,
-	} {
+	}
+	if n.config.Health != nil {
+		types = append(types, csi.NodeServiceCapability_RPC_GET_VOLUME_HEALTH, csi.NodeServiceCapability_RPC_GET_STORAGE_HEALTH)
+	}
+	reply := &csi.NodeGetCapabilitiesResponse{}
+	for _, t := range types {
 		reply.Capabilities = append(reply.Capabilities, &csi.NodeServiceCapability{
 			Type: &csi.NodeServiceCapability_Rpc{Rpc: &csi.NodeServiceCapability_RPC{Type: t}},
 		})
@@ -83,7 +89,9 @@ func (n *Node) NodeStageVolume(ctx context.Context, req *csi.NodeStageVolumeRequ
 		if err := checkMountPath("staging_target_path", stage.StagingPath); err != nil {
 			return err
 		}
-		return n.config.Host.Stage(ctx, stage)
+		err = n.config.Host.Stage(ctx, stage)
+		n.observeStage(handle, err)
+		return err
 	}); err != nil {
 		return nil, err
 	}
@@ -96,6 +104,7 @@ func (n *Node) NodeUnstageVolume(ctx context.Context, req *csi.NodeUnstageVolume
 		if err := checkMountPath("staging_target_path", req.GetStagingTargetPath()); err != nil {
 			return err
 		}
+		n.observeStage(handle, nil)
 		return n.config.Host.Unstage(ctx, handle, req.GetStagingTargetPath())
 	}); err != nil {
 		return nil, err

@@ -32,6 +32,9 @@ func (n *Node) WatchMounts(ctx context.Context, every time.Duration) error {
 		// On an error, keep the last result. The CSI calls that need the mount table report the cause.
 		if volumes, err := n.config.Host.Volumes(ctx); err == nil {
 			notifiedAt = n.reportDead(volumes, notifiedAt)
+			if n.config.Health != nil {
+				n.config.Health.ObserveMounts(volumes)
+			}
 		}
 		select {
 		case <-ctx.Done():

@@ -4,17 +4,22 @@ package guest
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/cleat/cleat/internal/kube/usage"
+	"github.com/cleat/cleat/pkg/volume"
 	"github.com/cleat/cleat/tests/internal/rig"
 )
 
@@ -126,6 +131,66 @@ func TestAnUnreadableBlockVolumeIsDeadAndIsNotPublishedAgain(t *testing.T) {
 	m.must(d.unmount())
 	m.wantError(m.shortDeadline(d.Mount), codes.Unavailable, "cannot read")
 	d.unplug()
+}
+
+func (d *disk) conditions() (reasons []string) {
+	reply, err := d.m.node.NodeGetVolumeHealth(d.m.t.Context(), &csi.NodeGetVolumeHealthRequest{VolumeId: d.ID})
+	d.m.must(err)
+	for _, entry := range reply.GetVolumeHealth().GetHealthStatuses() {
+		reasons = append(reasons, entry.GetReason())
+	}
+	return reasons
+}
+
+func TestAStalledDiskIsReportedUntilItAnswersAgain(t *testing.T) {
+	m := start(t, longDeviceWait)
+	d := m.newDisk("ext4").plug()
+	m.must(d.mount())
+	// At a byte a second, the first request is the last that completes.
+	m.human("block_set_io_throttle %s-drive 1 0 0 0 0 0", d.device)
+	began, synced := time.Now(), make(chan struct{})
+	m.set(d.file(), d.ID)
+	go func() {
+		defer close(synced)
+		unix.Sync()
+	}()
+	m.eventually("the stall is reported", func() bool {
+		time.Sleep(time.Second)
+		return slices.Equal(d.conditions(), []string{"IOPerformanceStalled"})
+	})
+	t.Logf("reported after %v", time.Since(began).Round(time.Second))
+	var report usage.IOReport
+	_, body := m.node.Get(t.Context(), usage.IOPath)
+	m.must(json.Unmarshal([]byte(body), &report))
+	if c := report.Volumes[volume.ID(d.ID)].Counters; c == nil || c.QueueLength == 0 || c.Write.Bytes == 0 {
+		t.Errorf("the report is %s", body)
+	}
+
+	m.human("block_set_io_throttle %s-drive 0 0 0 0 0 0", d.device)
+	<-synced
+	m.eventually("the stall has ended", func() bool { return len(d.conditions()) == 0 })
+	d.wantData()
+	m.must(d.unmount())
+}
+
+// This kernel's XFS is trimmed an allocation group at a time.
+func TestMountedFilesystemsAreTrimmed(t *testing.T) {
+	m := start(t, longDeviceWait, "--trim-interval=2s")
+	for _, filesystem := range []string{"ext4", "xfs"} {
+		d := m.newDisk(filesystem)
+		m.must(d.plugAs("nvme", d.serial(), ",discard=unmap").mount())
+		d.write()
+		// From 100 MB up, the figure has an exponent.
+		trimmed := regexp.MustCompile(`cleat_node_trimmed_bytes_total{.*` + d.ID + `"} \S+e\+(08|09)`)
+		m.eventually("a trim has ended", func() bool { return strings.Contains(m.node.Log(), "msg=trimmed volume="+d.ID) })
+		if _, metrics := m.node.Get(t.Context(), "/metrics"); !trimmed.MatchString(metrics) {
+			t.Errorf("%s: the metrics are %s", filesystem, metrics)
+		}
+		m.must(d.unmount())
+		m.must(d.mount())
+		d.wantData()
+		m.must(d.unmount())
+	}
 }
 
 // The guest is never told of the new size, so only the plugin's rescan can find it.

@@ -7,8 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"path/filepath"
-	"strings"
 	"sync"
 	"time"
 
@@ -76,7 +74,7 @@ var volumeSeries = []series{
 type collector struct {
 	instance volume.InstanceID
 	volumes  func(context.Context) ([]host.Mounted, error)
-	read     func(device string) (*page, error)
+	pages    *pages
 	log      *slog.Logger
 
 	scrapes, failures prometheus.Counter
@@ -85,20 +83,13 @@ type collector struct {
 	// scrape lets one scrape run at a time, and guards the rest.
 	scrape      sync.Mutex
 	lastFailure string
-	// unanswered holds the reads that outlasted their scrape, so that a hung disk holds one thread and no more.
-	unanswered map[volume.ID]<-chan reading
-}
-
-type reading struct {
-	page *page
-	err  error
 }
 
 // newCollector returns a collector for the volumes that are listed.
-func newCollector(instance volume.InstanceID, volumes func(context.Context) ([]host.Mounted, error), log *slog.Logger) *collector {
+func newCollector(instance volume.InstanceID, volumes func(context.Context) ([]host.Mounted, error), source *pages, log *slog.Logger) *collector {
 	labels := prometheus.Labels{"instance_id": string(instance)}
 	return &collector{
-		instance: instance, volumes: volumes, read: readPage, log: log,
+		instance: instance, volumes: volumes, pages: source, log: log,
 		scrapes: prometheus.NewCounter(prometheus.CounterOpts{
 			Name: "aws_ebs_csi_nvme_collector_scrapes_total", Help: "Scrapes of the NVMe statistics.", ConstLabels: labels,
 		}),
@@ -157,55 +148,23 @@ func (c *collector) readAll() (pages map[volume.ID]*page, failures []error) {
 		return nil, []error{fmt.Errorf("listing the volumes: %w", err)}
 	}
 
-	ids, reads := c.startReads(volumes)
+	var ids []volume.ID
+	reads := map[volume.ID]*reading{}
+	for _, v := range volumes {
+		if a := (attachment{v.ID, v.Device}); a.hasPage() && reads[v.ID] == nil {
+			ids, reads[v.ID] = append(ids, v.ID), c.pages.start(a)
+		}
+	}
 	ctx, cancel = context.WithTimeout(context.Background(), stepTimeout)
 	defer cancel()
-	pages, c.unanswered = map[volume.ID]*page{}, map[volume.ID]<-chan reading{}
+	pages = map[volume.ID]*page{}
 	for _, id := range ids {
-		r, answered := await(ctx, reads[id])
-		if !answered {
-			c.unanswered[id], r.err = reads[id], errors.New("the disk does not answer")
-		}
-		if r.err != nil {
-			failures = append(failures, fmt.Errorf("%s: %w", id, r.err))
+		p, err := reads[id].wait(ctx)
+		if err != nil {
+			failures = append(failures, fmt.Errorf("%s: %w", id, err))
 			continue
 		}
-		pages[id] = r.page
+		pages[id] = p
 	}
 	return pages, failures
-}
-
-// await takes a result that is there even when the time is up.
-func await(ctx context.Context, result <-chan reading) (r reading, answered bool) {
-	select {
-	case r = <-result:
-		return r, true
-	case <-ctx.Done():
-		if len(result) == 0 {
-			return r, false
-		}
-		return <-result, true
-	}
-}
-
-func (c *collector) startReads(volumes []host.Mounted) (ids []volume.ID, reads map[volume.ID]<-chan reading) {
-	reads = map[volume.ID]<-chan reading{}
-	for _, v := range volumes {
-		// Xen disks keep no statistics.
-		if !strings.HasPrefix(filepath.Base(v.Device), "nvme") || v.ID == "" || reads[v.ID] != nil {
-			continue
-		}
-		ids = append(ids, v.ID)
-		if earlier := c.unanswered[v.ID]; earlier != nil && len(earlier) == 0 {
-			reads[v.ID] = earlier
-			continue
-		}
-		result := make(chan reading, 1)
-		reads[v.ID] = result
-		go func() {
-			p, err := c.read(v.Device)
-			result <- reading{p, err}
-		}()
-	}
-	return ids, reads
 }

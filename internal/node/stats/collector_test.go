@@ -49,8 +49,8 @@ func collectorOf(read func(string) (*page, error), devices ...string) *collector
 			volumes = append(volumes, host.Mounted{ID: volume.ID("vol-" + device), Device: "/dev/" + device})
 		}
 		return volumes, nil
-	}, slog.New(slog.DiscardHandler))
-	c.read = read
+	}, newPages(), slog.New(slog.DiscardHandler))
+	c.pages.read = read
 	return c
 }
 
