@@ -74,6 +74,9 @@ func (h *Host) format(ctx context.Context, d *device, r StageRequest, record *fo
 	if err := dryRunMkfs(r, tool, args); err != nil {
 		return nil, err
 	}
+	if err := h.checkFormat(r); err != nil {
+		return nil, err
+	}
 	if err := h.state.saveFormat(r.Source, *record); err != nil {
 		return nil, err
 	}

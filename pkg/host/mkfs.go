@@ -3,7 +3,9 @@
 package host
 
 import (
+	"context"
 	"fmt"
+	"os"
 	"regexp"
 	"strconv"
 	"strings"
@@ -84,9 +86,26 @@ func dryRunMkfs(r StageRequest, tool string, args []string) error {
 	}
 	_, err := run(tool, append([]string{dryRun}, args...)...)
 	if exitCode(err) > 0 {
-		return volume.Invalid.Errorf("%s cannot be formatted with its parameters: correct them in the StorageClass and make the claim again. %w", r.ID, err)
+		return badFormat(r, err)
 	}
 	return err
+}
+
+// checkFormat refuses what mkfs would accept: a figure that it turns into another, and blocks that a kernel cannot mount.
+func (h *Host) checkFormat(r StageRequest) error {
+	if err := r.Format.CheckValues(context.Background(), r.Filesystem); err != nil {
+		return badFormat(r, err)
+	}
+	largeBlocks := r.Filesystem == volume.XFS && h.minKernel.atLeast(version{6, 12})
+	if block, _ := strconv.Atoi(r.Format.BlockSize); block > os.Getpagesize() && !largeBlocks {
+		return badFormat(r, fmt.Errorf("blockSize %d is more than this node's page of %d bytes, which takes XFS, and both its kernel and --oldest-kernel at 6.12 or later",
+			block, os.Getpagesize()))
+	}
+	return nil
+}
+
+func badFormat(r StageRequest, cause error) error {
+	return volume.Invalid.Errorf("%s cannot be formatted with its parameters: correct them in the StorageClass and make the claim again. %w", r.ID, cause)
 }
 
 // extArgs gives features that every supported kernel has.

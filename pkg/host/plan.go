@@ -62,7 +62,7 @@ func (h *Host) planStage(r StageRequest) (Plan, error) {
 		return Plan{}, refuseOption(r, name, "")
 	}
 	if found.mount == nil {
-		return Plan{Format: true}, nil
+		return Plan{Format: true}, h.checkFormat(r)
 	}
 	return h.planMount(d, r, *found.mount)
 }

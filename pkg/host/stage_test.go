@@ -175,6 +175,24 @@ func TestBadFormatParametersWriteNothing(t *testing.T) {
 	d.use()
 }
 
+func TestWhatMkfsWouldMisreadOrNoKernelMountIsNotFormatted(t *testing.T) {
+	m := newMachine(t)
+	d := m.newDisk(volume.Ext4, smallDisk)
+	with := func(f volume.Format) change { return func(r *PublishRequest) { r.Format = f } }
+	refused := func(phrase string, changes ...change) {
+		t.Helper()
+		m.wantError(d.untouchedBy(func() error { return d.stage(changes...) }), volume.Invalid, "", "StorageClass", phrase)
+	}
+	refused("blockSize", with(volume.Format{BlockSize: "3000"}))
+	refused("bytesPerInode", with(volume.Format{BytesPerInode: "4294971392"}))
+	if os.Getpagesize() < 64<<10 {
+		refused("--oldest-kernel", with(volume.Format{BlockSize: "65536"}))
+		refused("--oldest-kernel", with(volume.Format{BlockSize: "65536"}), as(volume.XFS))
+	}
+	// A volume that has its filesystem mounts whatever they say.
+	m.must(d.withData().stage(with(volume.Format{BlockSize: "3000"})))
+}
+
 func TestNeverDestroyData_ADiskInUseIsNotFormatted(t *testing.T) {
 	m := newMachine(t)
 	d := m.newDisk(volume.Ext4, smallDisk)
