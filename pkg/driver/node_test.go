@@ -100,6 +100,30 @@ func (w *nodeFixture) attach() *os.File {
 	return loop
 }
 
+// stageObserver is a NodeHealth that only hears of stages.
+type stageObserver struct {
+	NodeHealth
+	reasons []volume.Reason
+}
+
+func (o *stageObserver) ObserveStage(_ volume.ID, err error) {
+	o.reasons = append(o.reasons, volume.ReasonOf(err))
+}
+
+func TestNodeHealthHearsOfAFailedStageAndOfItsEnd(t *testing.T) {
+	w, observer := newNodeFixture(t), &stageObserver{}
+	w.config.Health = observer
+	stage := &csi.NodeStageVolumeRequest{
+		VolumeId: nodeVolume, StagingTargetPath: w.dir + "/staging", VolumeCapability: nodeCapability(csi.VolumeCapability_AccessMode_SINGLE_NODE_WRITER, false),
+	}
+	_, err := w.NodeStageVolume(t.Context(), stage)
+	w.wantCode(err, codes.Unavailable, "DeviceNotReady")
+	_, _ = w.NodeUnstageVolume(t.Context(), &csi.NodeUnstageVolumeRequest{VolumeId: nodeVolume, StagingTargetPath: stage.GetStagingTargetPath()}) // It takes root.
+	if len(observer.reasons) != 2 || observer.reasons[0] != volume.DeviceNotReady || observer.reasons[1] != "" {
+		t.Errorf("it heard of %q", observer.reasons)
+	}
+}
+
 func nodeCapability(mode csi.VolumeCapability_AccessMode_Mode, block bool) *csi.VolumeCapability {
 	c := &csi.VolumeCapability{AccessMode: &csi.VolumeCapability_AccessMode{Mode: mode}, AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}}}
 	if block {
