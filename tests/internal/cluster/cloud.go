@@ -21,6 +21,9 @@ const (
 	Zone2  = "us-east-1b"
 )
 
+// TrialAccessKey tells a trial's calls to EC2 from all others. It is also in config/fixtures.yaml.
+const TrialAccessKey = "dummy-trial"
+
 // MaxReadLag is how far EC2's reads lag at most, unless Options.EC2 changes that.
 const MaxReadLag = 2 * time.Second
 

@@ -26,6 +26,12 @@ var faultCommands = []faultCommand{
 	{"kill-node", "NODE", "ends all of a node's processes; its instance keeps running", (*testbed).killNode},
 	{"terminate-instance", "NODE", "kills a node and terminates its instance", (*testbed).terminateInstance},
 	{"start-node", "NODE", "starts a dead node, on a new instance if its own is terminated", (*testbed).startNode},
+	{"cut-off-zone", "ZONE", "cuts a zone off from the API and from EC2, while its pods keep writing", (*testbed).cutOffZone},
+	{"restore-zone", "ZONE", "brings a zone back", (*testbed).restoreZone},
+	{"disable-io", "CLAIM", "has EBS disable a volume's I/O", (*testbed).disableIO},
+	{"enable-io", "CLAIM", "enables a volume's I/O", (*testbed).enableIO},
+	{"desync-standby", "CLAIM", "puts a Multi-AZ volume's standby out of sync", (*testbed).desyncStandby},
+	{"sync-standby", "CLAIM", "puts a standby back in sync", (*testbed).syncStandby},
 	{"throttle-ec2", "PERCENT|off", "has another caller use up that much of EC2's request limits", (*testbed).throttleEC2},
 	{"disable-key", "KEY|default", "disables a KMS key; cleat-gp3 uses the default one", (*testbed).disableKey},
 	{"enable-key", "KEY|default", "enables a disabled key", (*testbed).enableKey},
@@ -78,11 +84,15 @@ func (s *testbed) terminateInstance(_ context.Context, name string) (string, err
 	if s.terminated(m) {
 		return "", fmt.Errorf("the instance of %s is terminated already: start-node %[1]s launches a new one", name)
 	}
+	return fmt.Sprintf("%s is down and %s is terminated. For a new instance: start-node %[1]s", name, m.InstanceID), s.terminate(m)
+}
+
+func (s *testbed) terminate(m *machine) error {
 	if err := m.kill(); err != nil {
-		return "", err
+		return err
 	}
 	s.EC2.UpdateInstance(m.InstanceID, func(i *ec2sim.Instance) { i.State = ec2sim.Terminated })
-	return fmt.Sprintf("%s is down and %s is terminated. For a new instance: start-node %[1]s", name, m.InstanceID), nil
+	return nil
 }
 
 func (s *testbed) startNode(ctx context.Context, name string) (string, error) {
@@ -137,12 +147,9 @@ func (s *testbed) throttleEC2(_ context.Context, share string) (string, error) {
 
 var kmsKey = regexp.MustCompile(`^(arn:[\w-]+:kms:\S+|alias/\S+|mrk-[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})$`)
 
-// defaultKey is the key that the simulator gives an encrypted volume that names none.
-const defaultKey = "0a1b2c3d-0000-4000-8000-00000000aeb5"
-
 func parseKey(key string) (string, error) {
 	if key == "default" {
-		return defaultKey, nil
+		return ec2sim.DefaultKMSKey, nil
 	}
 	if !kmsKey.MatchString(key) {
 		return "", fmt.Errorf("%q is not a KMS key: give default, or the id, alias/NAME or ARN that a class has as its kmsKeyId", key)

@@ -32,7 +32,7 @@ func Interactive(options Options) (err error) {
 	if err := errors.Join(err, s.writeScripts(enter), s.serveFaults()); err != nil {
 		return err
 	}
-	fmt.Println("The cluster is ready. In it, kubectl, kubectl cleat and helm work, and so do these:")
+	fmt.Printf("The cluster is ready, with node1 and node2 in %s and node3 in %s.\nIn it, kubectl, kubectl cleat and helm work, and so do these:\n", Zone, Zone2)
 	const row = "  %-26s %s\n"
 	fmt.Printf(row, "on-node NODE [COMMAND]", "runs a command or a shell on node1, node2 or node3")
 	fmt.Printf(row, "load-image ARCHIVE", "gives every node an image")

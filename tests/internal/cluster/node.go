@@ -251,6 +251,23 @@ func (n Node) Kill() {
 	n.c.Must(removeCgroup(n.cgroup))
 }
 
+// Terminate kills the node and terminates its instance.
+func (n Node) Terminate() {
+	n.c.t.Helper()
+	n.c.mustBeFresh()
+	n.c.Must(n.c.terminate(n.machine))
+}
+
+// Log returns a file of the node's /var/log, or nothing if it has none. The node may be dead or cut off.
+func (n Node) Log(name string) string {
+	n.c.t.Helper()
+	content, err := os.ReadFile(n.path("log", name))
+	if !errors.Is(err, fs.ErrNotExist) {
+		n.c.Must(err)
+	}
+	return string(content)
+}
+
 // Boot starts a killed node again, with its disks and its /var.
 func (n Node) Boot() {
 	n.c.t.Helper()

@@ -34,13 +34,15 @@ type testbed struct {
 	servers     []*http.Server
 
 	stopPredecessor func()
+	// restoreZones has the zones that a person has cut off.
+	restoreZones map[string]func() error
 }
 
 var testbeds atomic.Int64
 
 // startTestbed also returns the testbed with an error, so that its logs can be kept. The caller stops it.
 func startTestbed(ctx context.Context, options Options) (*testbed, error) {
-	s := &testbed{options: options, stopPredecessor: func() {}}
+	s := &testbed{options: options, stopPredecessor: func() {}, restoreZones: map[string]func() error{}}
 	var err error
 	if s.sandbox, err = newSandbox(fmt.Sprint("cluster", testbeds.Add(1))); err != nil {
 		return s, err
