@@ -116,8 +116,7 @@ func TestFailover(t *testing.T) {
 
 	t.Log("the instance is terminated")
 	n := s.write("terminated")
-	n.Kill()
-	s.setState(n, ec2sim.Terminated)
+	n.Terminate()
 	s.waitMoved()
 	s.WaitEvent(n.Name, "NodeOutOfService: EC2 says that "+n.InstanceID+" is terminated")
 	s.WaitEvent("data-db-0", "FailedOver")
@@ -130,8 +129,7 @@ func TestFailover(t *testing.T) {
 			t.Fatalf("the Lease %s is held on %s, want it on %s", lease, at, n.Name)
 		}
 	}
-	n.Kill()
-	s.setState(n, ec2sim.Terminated)
+	n.Terminate()
 	s.waitMoved()
 	s.replace(n)
 
@@ -157,8 +155,7 @@ func TestFailover(t *testing.T) {
 	t.Log("the instance lingers in shutting-down")
 	s.setState(n, ec2sim.ShuttingDown)
 	s.wantNoFailover(n)
-	n.Kill()
-	s.setState(n, ec2sim.Terminated)
+	n.Terminate()
 	s.waitMoved()
 
 	t.Log("a new instance takes over the Node, and renews its Lease")
@@ -186,8 +183,7 @@ func TestFailoverSparesAnExemptPod(t *testing.T) {
 	}})
 
 	n := s.write("terminated")
-	n.Kill()
-	s.setState(n, ec2sim.Terminated)
+	n.Terminate()
 	s.waitMoved()
 
 	s.Must(s.inService(n))
@@ -234,11 +230,15 @@ func BenchmarkFailover(b *testing.B) {
 				b.Log(took[i])
 				s.replace(n)
 			}
-			slices.Sort(took)
-			b.ReportMetric((took[(len(took)-1)/2]+took[len(took)/2]).Seconds()/2, "median-s")
-			b.ReportMetric(took[len(took)-1].Seconds(), "max-s")
+			b.ReportMetric(median(took).Seconds(), "median-s")
+			b.ReportMetric(slices.Max(took).Seconds(), "max-s")
 		})
 	}
+}
+
+func median(samples []time.Duration) time.Duration {
+	sorted := slices.Sorted(slices.Values(samples))
+	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
 }
 
 // moveTo puts the pod on the node that has the leader, or on the other.
@@ -256,8 +256,7 @@ func (s *failoverTest) moveTo(withLeader bool) {
 // timeFailover also does what a cloud controller manager does, and deletes the Node once it is not ready.
 // Without that, and without failover, the pod would never move.
 func (s *failoverTest) timeFailover(n cluster.Node) time.Duration {
-	n.Kill()
-	s.setState(n, ec2sim.Terminated)
+	n.Terminate()
 	began := time.Now()
 	for deleted := false; time.Since(began) < 15*time.Minute; time.Sleep(250 * time.Millisecond) {
 		pod, err := s.Client.CoreV1().Pods(s.Namespace).Get(s.t.Context(), "db-0", metav1.GetOptions{})

@@ -32,7 +32,7 @@ func BenchmarkPod(b *testing.B) {
 				time.Sleep(pause)
 				starts = append(starts, timeStart(c, set, lag))
 				time.Sleep(pause)
-				moves = append(moves, timeMove(c, set, lag))
+				moves = append(moves, timeMove(c, set, cluster.Node1, cluster.Node2, lag))
 				b.Log("start", starts[i])
 				b.Log("move", moves[i])
 			}
@@ -61,16 +61,16 @@ func timeStart(c *cluster.Cluster, set string, lag time.Duration) shares {
 		l.create(), l.attach(cluster.Node1), l.onNode("NodeStageVolume"), l.onNode("NodePublishVolume"))
 }
 
-func timeMove(c *cluster.Cluster, set string, lag time.Duration) shares {
+func timeMove(c *cluster.Cluster, set, from, to string, lag time.Duration) shares {
 	pod, since := set+"-0", time.Now()
-	c.MoveStatefulSet(set, cluster.Node2)
-	c.WaitReadyOn(pod, cluster.Node2)
+	c.MoveStatefulSet(set, to)
+	c.WaitReadyOn(pod, to)
 
 	l := newTimeline(c, "data-"+pod, since, lag)
 	deleted := firstWrite(l, "pods", pod, func(verb string, _ *corev1.Pod) bool { return verb == "delete" })
-	return split(span{deleted.Received, l.ready(pod, cluster.Node2)},
-		l.onNode("NodeUnpublishVolume"), l.onNode("NodeUnstageVolume"), l.detach(cluster.Node1),
-		l.attach(cluster.Node2), l.onNode("NodeStageVolume"), l.onNode("NodePublishVolume"))
+	return split(span{deleted.Received, l.ready(pod, to)},
+		l.onNode("NodeUnpublishVolume"), l.onNode("NodeUnstageVolume"), l.detach(from),
+		l.attach(to), l.onNode("NodeStageVolume"), l.onNode("NodePublishVolume"))
 }
 
 func (l timeline) ready(name, node string) time.Time {

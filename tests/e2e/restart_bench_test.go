@@ -172,5 +172,5 @@ func timeSnapshot(l timeline, name string) shares {
 	})
 	done := firstWrite(l, "volumesnapshots", name, func(_ string, s *snapshot) bool { return s.Status.CreationTime != "" })
 	call := l.mutation("CreateSnapshot")
-	return split(span{asked.Received, done.Time}, request{"snapshot", l.rpc(cluster.Controller, "CreateSnapshot", "snapshot-"+uid), span{call.Start, call.End}})
+	return split(span{asked.Received, done.Time}, request{"snapshot", l.rpc(cluster.Controller, "CreateSnapshot", "snapshot-"+uid), []span{{call.Start, call.End}}})
 }

@@ -32,12 +32,22 @@ func (s span) overlap(other span) span {
 	return s
 }
 
+// covered returns how much of the span lies within any of the parts.
+func (s span) covered(parts []span) (total time.Duration) {
+	for _, part := range slices.SortedFunc(slices.Values(parts), func(a, b span) int { return a.start.Compare(b.start) }) {
+		if part = part.overlap(s); part.length() > 0 {
+			total, s.start = total+part.length(), part.end
+		}
+	}
+	return total
+}
+
 // A request is one that Cleat served: from its first arrival to its success, so with any failed tries and their back-off.
 type request struct {
 	name string
 	span
-	// ec2 is the part in which EC2 did the work, if it had any.
-	ec2 span
+	// ec2 has the parts in which EC2 did the work, if it had any.
+	ec2 []span
 }
 
 // shares say where the time of something that a user waited for went.
@@ -52,7 +62,7 @@ func split(whole span, requests ...request) shares {
 	s := shares{kubernetes: whole.length()}
 	for _, r := range requests {
 		served := r.overlap(whole)
-		ec2 := r.ec2.overlap(served).length()
+		ec2 := served.covered(r.ec2)
 		s.ec2 += ec2
 		s.cleat += served.length() - ec2
 		s.kubernetes -= served.length()
@@ -80,8 +90,8 @@ func mean(samples []shares) (m shares) {
 func TestSplit(t *testing.T) {
 	between := func(start, end int64) span { return span{time.Unix(start, 0), time.Unix(end, 0)} }
 	got := split(between(0, 100),
-		request{"create", between(10, 20), between(11, 18)},
-		request{"detach", between(30, 40), between(32, 45)}, // answered before lagging reads would show the work done
+		request{"create", between(10, 20), []span{between(14, 18), between(11, 16)}},
+		request{"detach", between(30, 40), []span{between(32, 45)}}, // answered before lagging reads would show the work done
 		request{name: "stage", span: between(50, 54)},
 		request{name: "publish", span: between(99, 105)},
 	)
@@ -152,13 +162,13 @@ func (l timeline) mutation(action string) ec2sim.Call {
 }
 
 // work spans from a mutation's arrival at EC2 until reads show the volume as done.
-func (l timeline) work(action string, done func(ec2sim.Volume) bool) span {
+func (l timeline) work(action string, done func(ec2sim.Volume) bool) []span {
 	call := l.mutation(action)
 	end, ok := l.EC2.VolumeHistory(l.id).When(call.Handled, done)
 	if !ok {
 		l.Must(fmt.Errorf("%s of %s was answered, but EC2 has not done it", action, l.id))
 	}
-	return span{call.Start, end.Add(l.lag)}
+	return []span{{call.Start, end.Add(l.lag)}}
 }
 
 func (l timeline) onNode(method string) request {
@@ -175,9 +185,12 @@ func isAvailable(v ec2sim.Volume) bool { return v.State == ec2sim.Available }
 func (l timeline) attach(node string) request {
 	asked := l.attachmentWrite(node, func(verb string, _ *storagev1.VolumeAttachment) bool { return verb == "create" })
 	done := l.attachmentWrite(node, func(_ string, va *storagev1.VolumeAttachment) bool { return va.Status.Attached })
-	return request{"attach", span{asked.Received, done.Time}, l.work("AttachVolume", func(v ec2sim.Volume) bool {
-		return v.Attachment(l.Node(node).InstanceID).State == ec2sim.Attached
-	})}
+	to := l.Node(node)
+	ec2 := l.work("AttachVolume", func(v ec2sim.Volume) bool { return v.Attachment(to.InstanceID).State == ec2sim.Attached })
+	if before, existed := l.EC2.VolumeHistory(l.id).At(l.since); existed && before.Zone != to.Zone {
+		ec2 = append(ec2, l.work("FailoverVolumes", func(v ec2sim.Volume) bool { return v.Zone == to.Zone })...)
+	}
+	return request{"attach", span{asked.Received, done.Time}, ec2}
 }
 
 func (l timeline) detach(node string) request {
