@@ -19,14 +19,78 @@ func tokenOf(name string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte
 
 func TestCreateEveryType(t *testing.T) {
 	inWorld(t, func(w *world) {
-		for _, kind := range []string{"gp2", "gp3", "io1", "io2", "st1", "sc1", "standard"} {
+		for _, kind := range []string{"gp2", "gp3", "gp3a", "io1", "io2", "io2a", ec2sim.FutureType, "st1", "sc1", "standard"} {
 			v := w.sim.Volume(w.mustCreate(createRequest(kind, 200, map[string]string{"type": kind, "iopsPerGB": "20"})))
 			equal(w, "type", v.Type, kind)
 			equal(w, "token", v.ClientToken, tokenOf(kind))
-			if kind == "gp3" || strings.HasPrefix(kind, "io") {
+			if kind == ec2sim.FutureType || strings.HasPrefix(kind, "gp3") || strings.HasPrefix(kind, "io") {
 				equal(w, kind+" IOPS", v.IOPS, 4000)
 			}
 		}
+	})
+}
+
+func TestNewerTypesWorkWhereverATypeDoes(t *testing.T) {
+	inWorld(t, func(w *world) {
+		for _, kind := range []string{"gp3a", "io2a", ec2sim.FutureType} {
+			class := map[string]string{"type": kind, "iops": "4000"}
+			id := w.oldVolume()
+			w.ok(w.expand(w.ctx(), id, 10))
+			for _, step := range []func() error{
+				func() error { return w.modify(id, class) },
+				func() error { return w.expand(w.ctx(), id, 20) },
+				func() error { return w.modify(id, map[string]string{"iops": "5000"}) },
+			} {
+				time.Sleep(time.Hour)
+				w.ok(step())
+			}
+			v := w.sim.Volume(id)
+			equal(w, "volume", fmt.Sprint(v.Type, v.GiB, v.IOPS), fmt.Sprint(kind, 20, 5000))
+			_, err := w.CreateSnapshot(w.ctx(), &csi.CreateSnapshotRequest{Name: kind, SourceVolumeId: id})
+			w.ok(err)
+			equal(w, "clone", w.sim.Volume(w.mustCreate(cloneOf(id, kind, 20, class))).Type, kind)
+		}
+		shared := createRequest("shared", 4, map[string]string{"type": "io2a", "iops": "100"})
+		shared.VolumeCapabilities = []*csi.VolumeCapability{accessAs(csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER, "block")}
+		equal(w, "Multi-Attach", w.sim.Volume(w.mustCreate(shared)).MultiAttach, true)
+
+		_, err := w.create(createRequest("typo", 1, map[string]string{"type": "gp33"}))
+		w.fails(err, codes.InvalidArgument, "gp33")
+		w.wantNotice(volume.SuspectParameter, "gp33")
+	})
+}
+
+func TestAMistakeIsFoundBeforeTheVolumeOrSnapshotExists(t *testing.T) {
+	inWorld(t, func(w *world) {
+		_, err := w.create(createRequest("pvc", 1, map[string]string{"blockSize": "3000"}))
+		w.fails(err, codes.InvalidArgument, "power of two")
+		take := func(name string, class map[string]string) error {
+			_, err := w.CreateSnapshot(w.ctx(), &csi.CreateSnapshotRequest{Name: name, SourceVolumeId: w.oldVolume(), Parameters: class})
+			return err
+		}
+		yesterday := time.Now().AddDate(0, 0, -1).Format(time.RFC3339)
+		w.fails(take("locked", map[string]string{"lockMode": "governance", "lockExpirationDate": yesterday}), codes.InvalidArgument, "has passed")
+		w.fails(take("fast", map[string]string{"fastSnapshotRestoreAvailabilityZones": "us-east1a"}), codes.InvalidArgument, "us-east1a", zoneA)
+		equal(w, "requests", len(w.sim.Calls("CreateVolume"))+len(w.sim.Calls("CreateSnapshot")), 0)
+
+		// The snapshotter would take ResourceExhausted for a snapshot that may exist.
+		w.sim.Inject("CreateSnapshot", ec2sim.Fault{Code: "SnapshotLimitExceeded"})
+		w.fails(take("one too many", nil), codes.FailedPrecondition, "QuotaExceeded")
+	})
+}
+
+func TestARestoreToAnotherKeyNamesThePermissionOnBothKeys(t *testing.T) {
+	const prefix = "arn:aws:kms:us-east-1:111122223333:key/1234abcd-12ab-34cd-56ef-1234567890a"
+	const oldKey, newKey = prefix + "0", prefix + "1"
+	inWorld(t, func(w *world) {
+		source := w.mustCreate(createRequest("source", 1, map[string]string{"kmsKeyId": oldKey}))
+		snapshot := w.byHand("CreateSnapshot", map[string]string{"VolumeId": source})
+		time.Sleep(time.Hour)
+		w.sim.Update(func(s *ec2sim.Settings) { s.BadKMSKeys[newKey] = true })
+		req := createRequest("restored", 1, map[string]string{"kmsKeyId": newKey})
+		req.VolumeContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: snapshot}}}
+		_, err := w.create(req)
+		w.fails(err, codes.FailedPrecondition, "KMSKeyUnusable", "kms:ReEncryptFrom on the key "+oldKey, "kms:ReEncryptTo", newKey)
 	})
 }
 
