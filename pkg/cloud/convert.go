@@ -106,6 +106,7 @@ func toInstance(i types.Instance) instance {
 		MayHibernate: i.HibernationOptions != nil && aws.ToBool(i.HibernationOptions.Configured),
 		Devices:      map[string]volume.ID{},
 	}}
+	converted.rootDevice = devicePath(aws.ToString(i.RootDeviceName))
 	if i.Placement != nil {
 		converted.Zone = aws.ToString(i.Placement.AvailabilityZone)
 	}
