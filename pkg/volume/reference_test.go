@@ -8,7 +8,7 @@ import (
 
 func TestReferenceListsEveryParameter(t *testing.T) {
 	keysOf := func(fields []field, prefixes ...string) reference.Names {
-		const row = "value | meaning"
+		const row = "meaning"
 		names := reference.Names{}
 		for _, f := range fields {
 			names[f.key] = row

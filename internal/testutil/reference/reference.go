@@ -1,4 +1,4 @@
-// Package reference is for tests. It keeps the tables of docs/reference.md in step with the code, in both directions.
+// Package reference is for tests. It keeps the manual's tables in step with the code, in both directions.
 package reference
 
 import (
@@ -15,14 +15,17 @@ import (
 // root is the directory of the module.
 var root = moduleRoot()
 
-const page = "docs/reference.md"
-
-// Names are the names that the code has, each with the rest of the row to suggest for it, such as "default | meaning".
+// Names are the names that the code has, each with the rest of the row to suggest for it, such as "meaning".
 type Names map[string]string
 
-// Check fails unless the tables under the headings list exactly the names, in backticks in their first column.
+// Check fails unless the tables of docs/reference.md under the headings list exactly the names, in backticks in their first column.
 // A missing row is suggested for the first heading.
 func Check(t testing.TB, names Names, headings ...string) {
+	t.Helper()
+	checkPage(t, "docs/reference.md", names, headings...)
+}
+
+func checkPage(t testing.TB, page string, names Names, headings ...string) {
 	t.Helper()
 	text, err := os.ReadFile(root + "/" + page)
 	if err != nil {

@@ -24,7 +24,7 @@ func flagsOf(t *testing.T, program string) Names {
 	usage := regexp.MustCompile(`(?m)^ +(?:-\w, )?(--[\w-]+)\S*(?: \S+)?  +(.*?)(?: \(default:? (.*)\))?$`)
 	names := Names{}
 	for _, match := range usage.FindAllStringSubmatch(help, -1) {
-		names[match[1]] = match[3] + " | " + match[2]
+		names[match[1]] = strings.TrimSuffix(match[2]+" ("+match[3]+")", " ()")
 	}
 	return names
 }
@@ -42,18 +42,18 @@ func literalsLike(t *testing.T, row, pattern string) Names {
 // A metric is found by its name, which must be one whole string literal.
 const metricName = `(cleat|aws_ebs_csi|cloudprovider_aws)_\w+`
 
-func metrics(t *testing.T) Names { return literalsLike(t, "type | labels | meaning", metricName) }
+func metrics(t *testing.T) Names { return literalsLike(t, "meaning", metricName) }
 
 func TestMetrics(t *testing.T) {
 	Check(t, metrics(t), "Controller metrics", "Node metrics", "Metrics of both plugins")
 }
 
 func TestEnvironment(t *testing.T) {
-	Check(t, literalsLike(t, "plugin | meaning", `(AWS|CLEAT|CSI|DISABLE|OTEL|POD)_[A-Z0-9_]*[A-Z0-9]`), "Environment variables")
+	Check(t, literalsLike(t, "meaning", `(AWS|CLEAT|CSI|DISABLE|OTEL|POD)_[A-Z0-9_]*[A-Z0-9]`), "Environment variables")
 }
 
 func TestKeysUnderTheDriversName(t *testing.T) {
-	const row, prefix = "on | meaning", volume.DriverName + "/"
+	const row, prefix = "meaning", volume.DriverName + "/"
 	keys := literalsLike(t, row, regexp.QuoteMeta(prefix)+`[\w.-]+`)
 	maps.Copy(keys, inSource(t, row, func(node ast.Node) string {
 		switch n := node.(type) {
