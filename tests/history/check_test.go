@@ -59,10 +59,12 @@ func check(h *history) []finding {
 		k.checkRequest(r)
 	}
 	k.checkDuplicates()
+	k.checkZones()
 	if h.unfinished {
 		k.report(unfinished, "", h.began.Add(patience), "the workload was still going after %v", patience)
 	} else {
 		k.checkLeaks()
+		k.checkGroupLeaks()
 	}
 	slices.SortStableFunc(k.findings, func(a, b finding) int { return a.at.Compare(b.at) })
 	return k.findings
@@ -90,10 +92,14 @@ func (k *checker) checkAdvice(c *call) {
 func (k *checker) checkAnswer(c *call) {
 	k.checkAdvice(c)
 	switch {
+	case c.code == codes.OK && c.rpc == unpublish && k.hadWord(c.volume, c.node, c.end):
 	case c.code == codes.OK && !k.wasTrue(c):
 		k.report(untrueOK, k.limitOfUntrueOK(c), c.end, "%s", c)
 	case c.code == codes.OK && c.rpc == publish:
 		k.checkKept(c)
+		k.checkStaysActive(c)
+	case c.code == codes.OK && c.rpc == group:
+		k.checkGroup(c)
 	case c.code == codes.OK && c.rpc == unpublish:
 		k.checkStaysDetached(c)
 	case c.code != codes.OK && !k.errorWasTrue(c):
@@ -139,7 +145,9 @@ func (k *checker) wasTrue(c *call) bool {
 			return named && (s.State == ec2sim.Completed || !c.ready && s.State != ec2sim.Deleted)
 		})
 	case removeSnapshot:
-		return ever(k.snapshots[c.snapshot], c, func(s ec2sim.Snapshot) bool { return s.State == ec2sim.Deleted })
+		return ever(k.snapshots[c.snapshot], c, func(s ec2sim.Snapshot) bool { return s.State == ec2sim.Deleted || s.DeleteWhenDone })
+	case group, removeGroup:
+		return k.groupWasTrue(c)
 	default:
 	}
 	return ever(k.volumes[c.volume], c, func(v ec2sim.Volume) bool {
@@ -150,7 +158,7 @@ func (k *checker) wasTrue(c *call) bool {
 		case remove:
 			return missing(v)
 		case publish:
-			return a.State == ec2sim.Attached && a.Device == c.device
+			return a.State == ec2sim.Attached && a.Device == c.device && a.Zone == v.Zone
 		case unpublish:
 			return a.State == ec2sim.Detached
 		default:
@@ -165,7 +173,7 @@ func (k *checker) errorWasTrue(c *call) bool {
 	case codes.Internal, codes.Unknown, codes.InvalidArgument, codes.OutOfRange, codes.AlreadyExists, codes.PermissionDenied:
 		return false
 	case codes.NotFound:
-		return ever(k.volumes[cmp.Or(c.volume, c.source)], c, missing) || k.unlisted[c.node]
+		return k.unlisted[c.node] || slices.ContainsFunc(append([]string{c.volume, c.source}, c.volumes...), func(id string) bool { return ever(k.volumes[id], c, missing) })
 	default:
 		return true
 	}
@@ -266,7 +274,8 @@ func (k *checker) checkStaysDetached(c *call) {
 var mayCause = map[string][]rpc{
 	"CreateVolume": {create}, "CopyVolumes": {create}, "DeleteVolume": {remove},
 	"AttachVolume": {publish}, "DetachVolume": {unpublish, publish}, "ModifyVolume": {expand, modify},
-	"CreateSnapshot": {snapshot}, "DeleteSnapshot": {removeSnapshot},
+	"CreateSnapshot": {snapshot, group}, "DeleteSnapshot": {removeSnapshot, group, removeGroup},
+	"CreateSnapshots": {group}, "FailoverVolumes": {publish},
 }
 
 // callsBehind reports whether the call was waiting when its process sent the request, and asks for it.
@@ -274,7 +283,7 @@ func (k *checker) callsBehind(r request, c *call) bool {
 	if c.process != r.process || !c.during(r.Start) || !slices.Contains(mayCause[r.Action], c.rpc) {
 		return false
 	}
-	return c.rpc == create || (c.volume == "" || r.Names(c.volume)) && (c.node == "" || r.Names(c.node))
+	return c.rpc == create || (c.volume == "" || r.Names(c.volume)) && (c.node == "" || r.Names(c.node) || r.Action == "FailoverVolumes")
 }
 
 func (k *checker) checkRequest(r request) {
@@ -377,9 +386,12 @@ func (k *checker) allMade() (all []made) {
 				return ok && live(v.State) && k.wasMade(id)
 			}})
 		case "CreateSnapshot":
+			if last(k.snapshots[id]).Tags[keys.TagGroupCut] != "" {
+				continue
+			}
 			all = append(all, made{id, last(k.snapshots[id]).Tags[keys.TagSnapshotName], r, func(t time.Time) bool {
 				s, ok := k.snapshots[id].At(t)
-				return ok && s.State != ec2sim.Deleted
+				return ok && s.State != ec2sim.Deleted && !s.DeleteWhenDone
 			}})
 		}
 	}

@@ -24,11 +24,17 @@ type claim struct {
 	name, zone string
 	class      map[string]string
 	shared     bool
+	multiAZ    bool
 	source     *csi.VolumeContentSource
 	volume     string
 
 	// desired is what the claim shows of a resize and a class that are under way. The world's mutex guards it.
 	desired ec2sim.Shape
+	// pods counts the VolumeAttachments on each node. The same mutex guards it.
+	pods map[string]int
+
+	// provisioned is closed once volume is final. backedUp is nil unless the claim is in groups, and is closed when they are gone.
+	provisioned, backedUp chan struct{}
 }
 
 func (w *world) newClaim(name string) *claim {
@@ -40,13 +46,21 @@ func (w *world) newClaim(name string) *claim {
 	if d.chance(0.3) {
 		c.class["kmsKeyId"] = kmsKey
 	}
+	if c.multiAZ = d.chance(0.25); c.multiAZ {
+		c.class["configurationType"] = "multi-az-1"
+		if !c.shared {
+			c.class["type"] = "gp3"
+		}
+	}
+	c.pods, c.provisioned = map[string]int{}, make(chan struct{})
 	return c
 }
 
 // live takes the claim from creation to deletion. Between the two it does a few of the things that it could, all at once.
 func (c *claim) live() {
 	d := c.dice("life %s", c.name)
-	if !c.sleep(d.pause()/4) || !c.provision(d) {
+	provisioned := c.sleep(d.pause()/4) && c.provision(d)
+	if close(c.provisioned); !provisioned {
 		return
 	}
 	var uses sync.WaitGroup
@@ -55,7 +69,12 @@ func (c *claim) live() {
 	if c.source != nil {
 		does = 0
 	}
-	if does&attach != 0 {
+	if c.backedUp != nil {
+		does = 0
+		c.serveBackups(c.dice("pods %s", c.name))
+	} else if c.multiAZ && c.source == nil {
+		uses.Go(func() { c.movePods(c.dice("moves %s", c.name)) })
+	} else if does&attach != 0 {
 		for _, node := range c.nodes[c.zone][:oneOf(d, 1, 1, 2)] {
 			uses.Go(func() { c.runPods(c.dice("pods %s %s", c.name, node), node) })
 		}
@@ -71,7 +90,10 @@ func (c *claim) live() {
 	} else {
 		uses.Wait()
 	}
-	c.retry(d, c.provisioner, call{rpc: remove, volume: c.volume}, nil, func(ctx context.Context, s csi.ControllerServer, _ *call) error {
+	c.retry(d, c.provisioner, call{rpc: remove, volume: c.volume}, func(*call, *call) bool {
+		c.detachAbandoned()
+		return false
+	}, func(ctx context.Context, s csi.ControllerServer, _ *call) error {
 		_, err := s.DeleteVolume(ctx, &csi.DeleteVolumeRequest{VolumeId: c.volume})
 		return err
 	})
@@ -185,6 +207,7 @@ func (c *claim) runPods(d dice, node string) {
 	request := call{rpc: publish, volume: c.volume, node: node}
 	for pod := range oneOf(d, 1, 2, 2) {
 		attachment := c.newWork()
+		c.countPods(node, +1)
 		send := func(ctx context.Context, s csi.ControllerServer, record *call) error {
 			reply, err := s.ControllerPublishVolume(attachment.begin(ctx), &csi.ControllerPublishVolumeRequest{VolumeId: c.volume, NodeId: node, VolumeCapability: c.capability()})
 			record.device = reply.GetPublishContext()[keys.PublishDevicePath]
@@ -197,6 +220,7 @@ func (c *claim) runPods(d dice, node string) {
 		if d.chance(0.25) {
 			c.try(c.attacher, d, request, d.pause()/4+1, send) // the pod is deleted while its volume attaches
 		} else if c.retry(d, c.attacher, request, func(*call, *call) bool {
+			c.detachAbandoned()
 			return c.gone() || c.sim.Instance(node).State != ec2sim.Running || d.chance(0.1)
 		}, send).code == codes.OK {
 			c.sleep(d.pause())
@@ -207,7 +231,16 @@ func (c *claim) runPods(d dice, node string) {
 			_, err := s.ControllerUnpublishVolume(attachment.begin(ctx), &csi.ControllerUnpublishVolumeRequest{VolumeId: c.volume, NodeId: node})
 			return err
 		})
+		c.countPods(node, -1)
 	}
+}
+
+// countPods returns how many VolumeAttachments the node has after the change.
+func (c *claim) countPods(node string, change int) int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.pods[node] += change
+	return c.pods[node]
 }
 
 // edit changes the claim's size, its class or both, a few times. The resizer has a loop for each.
@@ -303,8 +336,8 @@ func (w *world) desiredState(_ context.Context, id volume.ID) (volume.DesiredSta
 // copy clones the claim, or takes a snapshot and perhaps restores it.
 func (c *claim) copy(d dice) {
 	c.sleep(d.pause())
-	child := &claim{world: c.world, name: c.name + "-copy", zone: c.zone, class: c.class, shared: c.shared}
-	if d.chance(0.15) {
+	child := &claim{world: c.world, name: c.name + "-copy", zone: c.zone, class: c.class, shared: c.shared, multiAZ: c.multiAZ, provisioned: make(chan struct{})}
+	if d.chance(0.15) && !c.multiAZ {
 		child.source = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Volume{Volume: &csi.VolumeContentSource_VolumeSource{VolumeId: c.volume}}}
 		child.live()
 		return
@@ -316,12 +349,16 @@ func (c *claim) copy(d dice) {
 			child.live()
 		}
 		if id != "" {
-			c.retry(d, c.snapshotter, call{rpc: removeSnapshot, snapshot: id}, nil, func(ctx context.Context, s csi.ControllerServer, _ *call) error {
-				_, err := s.DeleteSnapshot(ctx, &csi.DeleteSnapshotRequest{SnapshotId: id})
-				return err
-			})
+			c.deleteSnapshot(d, id)
 		}
 	}
+}
+
+func (c *claim) deleteSnapshot(d dice, id string) {
+	c.retry(d, c.snapshotter, call{rpc: removeSnapshot, snapshot: id}, nil, func(ctx context.Context, s csi.ControllerServer, _ *call) error {
+		_, err := s.DeleteSnapshot(ctx, &csi.DeleteSnapshotRequest{SnapshotId: id})
+		return err
+	})
 }
 
 // takeSnapshot calls until the snapshot is ready, or the user gives up after a final error.

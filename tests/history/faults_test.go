@@ -77,6 +77,8 @@ var upsets = []upset{
 	func(w *world, d dice, _ *lease, _ *controller) { w.after(d.pause(), func() { w.loseVolume(d) }) },
 	func(w *world, d dice, _ *lease, _ *controller) { w.after(d.pause(), func() { w.loseInstance(d) }) },
 	func(w *world, d dice, _ *lease, _ *controller) { w.after(d.pause()/4, func() { w.refuseWork(d) }) },
+	func(w *world, d dice, _ *lease, _ *controller) { w.after(d.pause(), func() { w.loseZone(d) }) },
+	func(w *world, d dice, _ *lease, _ *controller) { w.after(d.pause()/4, func() { w.desyncStandby(d) }) },
 	func(w *world, d dice, _ *lease, _ *controller) {
 		work := oneOf(d, ec2sim.WorkCreate, ec2sim.WorkAttach, ec2sim.WorkDetach, ec2sim.WorkModify, ec2sim.WorkSnapshot)
 		lasts := d.between(time.Second, oneOf(d, 20*time.Second, 20*time.Second, 110*time.Second))
@@ -144,11 +146,11 @@ func (w *world) intercept(c ec2sim.Call) ec2sim.Fault {
 
 func (w *world) sidecarBehind(action string) *lease {
 	switch action {
-	case "AttachVolume", "DetachVolume":
+	case "AttachVolume", "DetachVolume", "FailoverVolumes":
 		return w.attacher
 	case "ModifyVolume":
 		return w.resizer
-	case "CreateSnapshot", "DeleteSnapshot":
+	case "CreateSnapshot", "CreateSnapshots", "DeleteSnapshot":
 		return w.snapshotter
 	}
 	return w.provisioner
@@ -163,7 +165,7 @@ func (w *world) throttle(d dice) time.Duration {
 			s.Throttle.Neighbour = oneOf(d, 0.95, 1)
 			return
 		}
-		for _, action := range []string{"CreateVolume", "DeleteVolume", "AttachVolume", "DetachVolume", "ModifyVolume", "CreateSnapshot"} {
+		for _, action := range []string{"CreateVolume", "DeleteVolume", "AttachVolume", "DetachVolume", "ModifyVolume", "CreateSnapshot", "CreateSnapshots", "FailoverVolumes"} {
 			s.Throttle.Buckets[action] = ec2sim.Bucket{}
 		}
 	})

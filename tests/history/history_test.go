@@ -122,6 +122,11 @@ func checkHistories(t *testing.T, first, n uint64, lag time.Duration) {
 		tally["histories"]++
 		tally["CSI calls"] += len(h.calls)
 		tally["EC2 requests"] += len(h.requests)
+		for _, r := range h.requests {
+			if r.Applied && (r.Action == "FailoverVolumes" || r.Action == "CreateSnapshots") {
+				tally["calls of "+r.Action+" that took effect"]++
+			}
+		}
 		tally["faults"] += len(h.events) - 1
 		if *twice && record(t, seed, lag).timeline(true) == h.timeline(true) {
 			tally["histories that came out the same twice"]++

@@ -29,6 +29,9 @@ func limitIf(holds bool, l limit) limit {
 
 // A size that was reached is answered for at once, without proof that the volume is still there.
 func (k *checker) limitOfUntrueOK(c *call) limit {
+	if c.rpc == publish && k.quirks.FailoverShownEarly {
+		return limitIf(ever(k.volumes[c.volume], c, func(v ec2sim.Volume) bool { return v.FailingOver && v.Attachment(c.node).State == ec2sim.Attached }), shownEarly)
+	}
 	earlier := *c
 	earlier.start = c.start.Add(-bound)
 	return limitIf(c.rpc == expand && k.wasTrue(&earlier), justDeleted)

@@ -21,6 +21,10 @@ type history struct {
 	snapshots map[string]ec2sim.History[ec2sim.Snapshot]
 	// unlisted are the instances that EC2 had forgotten by the end.
 	unlisted map[string]bool
+	// zoneOf has each instance's zone, and outOfServiceSince when a person first said that of it.
+	zoneOf            map[string]string
+	outOfServiceSince map[string]time.Time
+	quirks            ec2sim.Quirks
 	// unfinished is set if the workload was still going long after the last fault.
 	unfinished bool
 
@@ -65,6 +69,8 @@ type call struct {
 	volume, node, snapshot string
 	source                 string // the volume to clone
 	want                   ec2sim.Shape
+	// These are of a group: its volumes, its snapshots, and those that the sidecar had saved before the call.
+	volumes, members, recorded []string
 
 	code    codes.Code
 	message string
@@ -104,7 +110,7 @@ func (c *call) String() string {
 
 func (r request) String() string {
 	parts := append([]string{r.process.String(), r.Action}, r.Resources...)
-	for _, key := range []string{"AvailabilityZone", "Device", "Force", "Size", "VolumeType", "Iops", "Throughput"} {
+	for _, key := range []string{"AvailabilityZone", "SourceActiveAvailabilityZone", "Device", "Force", "Size", "VolumeType", "Iops", "Throughput"} {
 		if r.Params.Has(key) {
 			parts = append(parts, key+"="+r.Params.Get(key))
 		}
@@ -130,6 +136,9 @@ func shapeText(s ec2sim.Shape) string {
 
 func volumeText(v ec2sim.Volume) string {
 	parts := []string{v.ID, string(v.State), shapeText(v.Shape)}
+	if v.StandbyZone != "" {
+		parts = append(parts, "active in "+v.Zone)
+	}
 	for _, a := range v.Attachments {
 		parts = append(parts, fmt.Sprintf("[%s %s %s]", a.State, a.InstanceID, a.Device))
 	}
@@ -147,7 +156,7 @@ func (h *history) timeline(withReads bool) string {
 	}
 	for _, c := range h.calls {
 		add(c.start, "call    %s", c)
-		add(c.end, "answer  %s: %s", c, words(c.code.String(), c.device, c.message))
+		add(c.end, "answer  %s: %s", c, words(c.code.String(), c.device, words(c.members...), c.message))
 	}
 	for _, w := range h.desired {
 		add(w.since, "claim   %s wants [%s]", w.volume, shapeText(w.shape))

@@ -28,10 +28,11 @@ import (
 type controller struct {
 	csi.ControllerServer
 	process
-	world *world
-	cloud *cloud.Cloud
-	alive context.Context
-	kill  context.CancelFunc
+	world  *world
+	cloud  *cloud.Cloud
+	groups csi.GroupControllerServer
+	alive  context.Context
+	kill   context.CancelFunc
 	// resumed is closed, unless the process is paused. The world's mutex guards it.
 	resumed chan struct{}
 }
@@ -73,9 +74,12 @@ func (w *world) start(p process) *controller {
 	c.alive, c.kill = context.WithCancel(w.ctx)
 	c.cloud = cloud.New(cloud.Config{AWS: aws.Config{Region: w.sim.Region(), HTTPClient: c, APIOptions: []func(*middleware.Stack) error{c.unsigned}}})
 	decorated := driver.WithDesiredState(c.cloud, volume.Tagging{}, w.desiredState)
+	groups := driver.GroupConfig{Cloud: c.cloud}
 	if w.kubernetes {
-		decorated = driver.WithRecordedSnapshots(decorated, w.recordedSnapshot)
+		decorated, groups.Recorded = driver.WithRecordedSnapshots(decorated, w.recordedSnapshot), w.recordedGroup
+		c.cloud.SetOutOfService(w.isOutOfService)
 	}
+	c.groups = driver.NewGroupController(groups)
 	c.ControllerServer = driver.NewController(driver.ControllerConfig{Cloud: decorated})
 	return c
 }

@@ -6,6 +6,7 @@ import (
 	"hash/fnv"
 	"math/rand/v2"
 	"strconv"
+	"strings"
 	"sync"
 	"testing/synctest"
 	"time"
@@ -43,6 +44,9 @@ type world struct {
 	recorded map[string]string // the snapshot that each VolumeSnapshotContent names
 	claims   map[string]*claim // by volume
 	history  history
+	// recordedGroups has the members that each VolumeGroupSnapshotContent names.
+	recordedGroups map[string][]string
+	outOfService   map[string]bool
 }
 
 // dice is a stream of random numbers. Each actor has its own, so that the order in which goroutines run changes no draw.
@@ -74,7 +78,8 @@ func run(seed uint64, maxLag time.Duration) *history {
 	ctx, stop := context.WithTimeout(context.Background(), patience)
 	defer stop()
 	w := &world{seed: seed, maxLag: maxLag, ctx: ctx, sim: ec2sim.New(ec2sim.Config{Seed: seed}), claims: map[string]*claim{}, recorded: map[string]string{}}
-	w.history.began = time.Now()
+	w.recordedGroups, w.outOfService = map[string][]string{}, map[string]bool{}
+	w.history.began, w.history.outOfServiceSince, w.history.zoneOf = time.Now(), map[string]time.Time{}, map[string]string{}
 	d := w.dice("world")
 	w.kubernetes = d.chance(0.7)
 	w.setUpEC2(d)
@@ -91,8 +96,12 @@ func run(seed uint64, maxLag time.Duration) *history {
 	}
 
 	var claims sync.WaitGroup
-	for i := range oneOf(d, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 3) {
-		claims.Go(w.newClaim("pvc-" + strconv.Itoa(i)).live)
+	if d.chance(0.15) {
+		w.startBackups(d, &claims)
+	} else {
+		for i := range oneOf(d, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 3) {
+			claims.Go(w.newClaim("pvc-" + strconv.Itoa(i)).live)
+		}
 	}
 	claims.Wait()
 	unfinished := ctx.Err() != nil
@@ -117,6 +126,8 @@ func (w *world) setUpEC2(d dice) {
 		LockedSnapshotCode:    "SnapshotLocked",
 		NotRunningCode:        "IncorrectState",
 	}
+	drawZoneQuirks(w.dice("zones"), &quirks)
+	drawGroupQuirks(w.dice("groups"), &quirks)
 	w.sim.Update(func(s *ec2sim.Settings) {
 		s.Latency, s.ClockSkew, s.Quirks = latency, skew, quirks
 		s.Throttle.PerCategory = d.chance(0.3)
@@ -131,7 +142,8 @@ func (w *world) setUpEC2(d dice) {
 			if d.chance(0.3) {
 				node.Type, node.NetworkInterfaces = "d3.8xlarge", 2 // room for one volume
 			}
-			w.nodes[zone.Name] = append(w.nodes[zone.Name], w.sim.AddInstance(node).ID)
+			id := w.sim.AddInstance(node).ID
+			w.nodes[zone.Name], w.history.zoneOf[id] = append(w.nodes[zone.Name], id), zone.Name
 		}
 	}
 }
@@ -197,6 +209,7 @@ func (w *world) collect(unfinished bool) *history {
 	h.unfinished = unfinished
 	h.volumes, h.snapshots = map[string]ec2sim.History[ec2sim.Volume]{}, map[string]ec2sim.History[ec2sim.Snapshot]{}
 	h.unlisted = map[string]bool{}
+	w.sim.Update(func(s *ec2sim.Settings) { h.quirks = s.Quirks })
 	for _, id := range w.nodes[w.sim.Zones()[0].Name] {
 		h.unlisted[id] = w.sim.Instance(id).State == ec2sim.Deleted
 	}
@@ -206,8 +219,12 @@ func (w *world) collect(unfinished bool) *history {
 		case !c.Applied:
 		case c.Action == "CreateVolume" || c.Action == "CopyVolumes":
 			h.volumes[c.Resources[0]] = w.sim.VolumeHistory(c.Resources[0])
-		case c.Action == "CreateSnapshot":
-			h.snapshots[c.Resources[0]] = w.sim.SnapshotHistory(c.Resources[0])
+		case c.Action == "CreateSnapshot" || c.Action == "CreateSnapshots":
+			for _, id := range c.Resources {
+				if strings.HasPrefix(id, "snap-") {
+					h.snapshots[id] = w.sim.SnapshotHistory(id)
+				}
+			}
 		}
 	}
 	return h
