@@ -37,6 +37,7 @@ var oneWriter = &csi.VolumeCapability{
 // role is a Controller service, and a bare EC2 client, under one policy.
 type role struct {
 	csi.ControllerServer
+	cloud        *cloud.Cloud
 	t            *testing.T
 	sim          *ec2sim.Sim
 	ec2          *ec2.Client
@@ -84,10 +85,9 @@ func newRole(t *testing.T, sim *ec2sim.Sim, clusterID string, document iam.Docum
 	r := &role{
 		t: t, sim: sim, id: clusterID, ec2: ec2.NewFromConfig(config),
 		instance: sim.AddInstance(ec2sim.Instance{Tags: map[string]string{"eks:cluster-name": clusterID}}).ID,
-		ControllerServer: driver.NewController(driver.ControllerConfig{
-			Cloud: cloud.New(cloud.Config{AWS: config}), Tagging: volume.Tagging{ClusterID: clusterID},
-		}),
+		cloud:    cloud.New(cloud.Config{AWS: config}),
 	}
+	r.ControllerServer = driver.NewController(driver.ControllerConfig{Cloud: r.cloud, Tagging: volume.Tagging{ClusterID: clusterID}})
 	time.Sleep(time.Minute)
 	return r
 }
@@ -156,6 +156,22 @@ func (r *role) deleteSnapshot(id string) error {
 	return errOf(r.DeleteSnapshot(r.ctx(), &csi.DeleteSnapshotRequest{SnapshotId: id}))
 }
 
+// group takes a group of two volumes, which it attaches to a new instance beside one that is not the role's.
+func (r *role) group(volumes ...string) error {
+	instance := r.sim.AddInstance(ec2sim.Instance{Tags: map[string]string{"eks:cluster-name": r.id}}).ID
+	for i, id := range append(volumes, r.sim.AddVolume(ec2sim.Volume{}).ID) {
+		must(0, r.sim.Attach(id, instance, fmt.Sprintf("/dev/xvd%c", 'f'+i)))
+	}
+	service := driver.NewGroupController(driver.GroupConfig{Cloud: r.cloud, Tagging: volume.Tagging{ClusterID: r.id}})
+	return errOf(service.CreateVolumeGroupSnapshot(r.ctx(), &csi.CreateVolumeGroupSnapshotRequest{Name: r.newName(), SourceVolumeIds: volumes}))
+}
+
+// failOver publishes a Multi-AZ volume with the tags of the given one, in its standby zone.
+func (r *role) failOver(like string) error {
+	id := r.sim.AddVolume(ec2sim.Volume{Zone: "us-east-1b", StandbyZone: zone, Tags: r.sim.Volume(like).Tags}).ID
+	return r.attach(id, r.instance, nil)
+}
+
 // live takes a volume through the steps that every policy allows.
 func (r *role) live(id string) error {
 	return cmp.Or(r.attach(id, r.instance, nil), r.grow(id), r.modify(id, "throughput", "200"), r.detach(id, r.instance), r.delete(id))
@@ -199,6 +215,14 @@ var uses = map[iam.Feature]func(r *role, id string) error{
 		})
 		return r.attach(must(id, err), r.instance, map[string]string{"blockattachuntilinitialized": "true"})
 	},
+	iam.MultiAZ:        (*role).failOver,
+	iam.GroupSnapshots: func(r *role, id string) error { return r.group(id, must(r.create(nil, nil))) },
+	iam.GroupsBesideAnyVolume: func(r *role, id string) error {
+		r.sim.Update(func(s *ec2sim.Settings) { s.Quirks.AuthorizesExcluded = true })
+		defer r.sim.Update(func(s *ec2sim.Settings) { s.Quirks.AuthorizesExcluded = false })
+		return r.group(id, must(r.create(nil, nil)))
+	},
+	iam.Health: func(r *role, id string) error { return errOf(r.cloud.Statuses(r.ctx(), []volume.ID{volume.ID(id)})) },
 	iam.InTree: func(r *role, _ string) error { return r.live(r.addInTreeVolume(r.id)) },
 }
 
@@ -215,19 +239,22 @@ func TestPolicyAllowsAVolumesLifeWithItsFeaturesAndNoOthers(t *testing.T) {
 		document iam.Document
 		allowed  []iam.Feature
 	}
+	ofTrial := []iam.Feature{iam.Snapshots, iam.SnapshotLocks, iam.FastRestore, iam.Clones, iam.Tags, iam.Initialization, iam.Health, iam.MultiAZ, iam.GroupSnapshots}
+	ofCluster := append(slices.Clone(ofTrial), iam.InTree)
+	shipped := append(slices.Clone(ofCluster), iam.AnySnapshot)
 	cases := map[string]testCase{
-		"shipped":       {"", controllerPolicy(iam.Controller{}), iam.Features},
-		"shipped, id":   {"prod", controllerPolicy(iam.Controller{}), iam.Features},
+		"trial":         {"prod-cleat-trial", must(iam.ForTrial(cloud.IAMActions(), iam.Controller{ClusterID: "prod"})), ofTrial},
+		"shipped":       {"", controllerPolicy(iam.Controller{}), shipped},
+		"shipped, id":   {"prod", controllerPolicy(iam.Controller{}), shipped},
 		"no id, none":   {"", controllerPolicy(iam.Controller{Features: []string{"none"}}), nil},
 		"cluster, none": {"prod", controllerPolicy(iam.Controller{ClusterID: "prod", Features: []string{"none"}}), nil},
-		"cluster": {"prod", controllerPolicy(iam.Controller{ClusterID: "prod", InstanceTag: "eks:cluster-name=prod"}),
-			[]iam.Feature{iam.Snapshots, iam.SnapshotLocks, iam.FastRestore, iam.Clones, iam.Tags, iam.Initialization, iam.InTree}},
+		"cluster":       {"prod", controllerPolicy(iam.Controller{ClusterID: "prod", InstanceTag: "eks:cluster-name=prod"}), ofCluster},
 	}
 	for _, f := range iam.Features {
-		allowed := []iam.Feature{f}
-		if f == iam.AnySnapshot || f == iam.SnapshotLocks || f == iam.FastRestore {
-			allowed = append(allowed, iam.Snapshots)
-		}
+		allowed := append(map[iam.Feature][]iam.Feature{
+			iam.AnySnapshot: {iam.Snapshots}, iam.SnapshotLocks: {iam.Snapshots}, iam.FastRestore: {iam.Snapshots}, iam.GroupSnapshots: {iam.Snapshots},
+			iam.GroupsBesideAnyVolume: {iam.GroupSnapshots, iam.Snapshots}, iam.Health: {iam.Initialization}, iam.Initialization: {iam.Health},
+		}[f], f)
 		cases["only "+string(f)] = testCase{"prod", controllerPolicy(iam.Controller{ClusterID: "prod", Features: []string{string(f)}}), allowed}
 	}
 	for name, c := range cases {
@@ -264,6 +291,8 @@ func TestRoleCannotTouchAnotherClustersVolumes(t *testing.T) {
 		"a cluster with no id":  {"dev", "", controllerPolicy(iam.Controller{ClusterID: "dev"})},
 		"a longer id":           {"prod", "prod-2", controllerPolicy(iam.Controller{ClusterID: "prod"})},
 		"an id in another case": {"Prod", "prod", controllerPolicy(iam.Controller{ClusterID: "Prod"})},
+		"a trial":               {"prod-cleat-trial", "prod", must(iam.ForTrial(cloud.IAMActions(), iam.Controller{ClusterID: "prod"}))},
+		"a trial with no id":    {"cleat-trial", "", must(iam.ForTrial(cloud.IAMActions(), iam.Controller{}))},
 		"verify":                {"", "prod", must(iam.ForVerify(cloud.IAMActions(), iam.Verify{}))},
 	} {
 		inAccount(t, name, func(t *testing.T, sim *ec2sim.Sim) {
@@ -276,6 +305,7 @@ func TestRoleCannotTouchAnotherClustersVolumes(t *testing.T) {
 			if !strings.EqualFold(c.id, c.otherID) {
 				volumes = append(volumes, other.addInTreeVolume(c.otherID))
 			}
+			spare := []string{must(other.create(nil, nil)), must(other.create(nil, nil))}
 			before := len(sim.Calls())
 
 			for _, id := range volumes {
@@ -287,6 +317,8 @@ func TestRoleCannotTouchAnotherClustersVolumes(t *testing.T) {
 				wantDenied(t, "snapshot", errOf(r.snapshot(id, nil)))
 				wantDenied(t, "delete", r.delete(id))
 			}
+			wantDenied(t, "fail over", r.failOver(idle))
+			wantDenied(t, "group", r.group(spare...))
 			wantDenied(t, "clone", errOf(r.clone(idle)))
 			wantDenied(t, "detach", r.detach(attached, other.instance))
 			wantDenied(t, "restore", errOf(r.restore(snapshot, nil)))
