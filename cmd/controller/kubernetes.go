@@ -15,19 +15,17 @@ import (
 	coordination "k8s.io/client-go/kubernetes/typed/coordination/v1"
 
 	"github.com/cleat/cleat/internal/controller/feature"
+	"github.com/cleat/cleat/internal/controller/group"
 	"github.com/cleat/cleat/internal/controller/inventory"
 	"github.com/cleat/cleat/internal/controller/leader"
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/server"
 	"github.com/cleat/cleat/pkg/cloud"
 	"github.com/cleat/cleat/pkg/driver"
 )
 
-const (
-	component = "cleat-controller"
-	// trialClusterID ends the cluster id of every trial. A trial's IAM policy reaches no other.
-	trialClusterID = "cleat-trial"
-)
+const component = "cleat-controller"
 
 // cluster is the controller's place in Kubernetes. It is nil without Kubernetes.
 type cluster struct {
@@ -38,9 +36,9 @@ type cluster struct {
 
 // findCluster sends no request. Events are written until ctx ends.
 func findCluster(ctx context.Context, o options, p *server.Process) (*cluster, error) {
-	if o.Driver.IsTrial() && !strings.HasSuffix(o.tagging.ClusterID, trialClusterID) {
+	if o.Driver.IsTrial() && !strings.HasSuffix(o.tagging.ClusterID, keys.TrialClusterID("")) {
 		return nil, fmt.Errorf("--driver-name=%s is a trial, whose volumes must not pass for those of the driver beside it: "+
-			"set --k8s-tag-cluster-id to %s, or to this cluster's id followed by -%[2]s", o.Driver, trialClusterID)
+			"set --k8s-tag-cluster-id to %s, or to this cluster's id followed by -%[2]s", o.Driver, keys.TrialClusterID(""))
 	}
 	config, err := kube.Config(o.Kubeconfig, component)
 	if errors.Is(err, kube.ErrAbsent) {
@@ -93,10 +91,12 @@ func (c *cluster) getNode(ctx context.Context, name string) (*corev1.Node, error
 	return kube.Get(ctx, c.env.Inventory.Client.Nodes, name)
 }
 
-// assemble returns the Controller service with the features added, and the tasks that run them.
-func (c *cluster) assemble(o options, config driver.ControllerConfig, ebs *cloud.Cloud) (csi.ControllerServer, []server.Task) {
+// assemble returns the Controller service with the features added, and the tasks that run them. It completes groups.
+func (c *cluster) assemble(o options, config driver.ControllerConfig, groups *driver.GroupConfig, ebs *cloud.Cloud) (csi.ControllerServer, []server.Task) {
 	notifier := kube.NewNotifier(c.env.Inventory.InvolvedObjects, c.env.Events, c.env.Log)
 	config.Notifier, config.Guard = notifier, c.guard.Check
+	groups.Notifier, groups.Guard = notifier, c.guard.Check
+	groups.Recorded = group.Recorded(c.env.Inventory.API.Discovery().RESTClient())
 	var specs []*feature.Spec
 	for _, f := range o.features {
 		specs = append(specs, f.Setup(c.env, ebs))

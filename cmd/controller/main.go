@@ -14,7 +14,6 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/cleat/cleat/internal/controller/feature"
-	"github.com/cleat/cleat/internal/controller/group"
 	"github.com/cleat/cleat/internal/server"
 	"github.com/cleat/cleat/internal/server/instance"
 	"github.com/cleat/cleat/pkg/cloud"
@@ -115,8 +114,7 @@ func run(ctx context.Context, o options) error {
 	if cluster == nil {
 		service = driver.NewController(config)
 	} else {
-		service, plugin.Tasks = cluster.assemble(o, config, ebs)
-		groups.Guard, groups.Recorded = cluster.guard.Check, group.Recorded(cluster.env.Inventory.API.Discovery().RESTClient())
+		service, plugin.Tasks = cluster.assemble(o, config, &groups, ebs)
 		plugin.Ready = func() error { return cmp.Or(readiness.Err(), cluster.env.Inventory.Ready()) }
 	}
 	plugin.Tasks = append(plugin.Tasks, readiness.Run)

@@ -16,6 +16,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/cleat/cleat/internal/kube/hold"
 )
 
 // interceptor times and logs each CSI call, and turns a panic into an error of that call.
@@ -60,6 +62,8 @@ func (p *Process) logCall(ctx context.Context, method string, request proto.Mess
 		attrs = append(attrs, slog.String("node", r.GetNodeId()))
 	}
 	switch s := status.Convert(err); {
+	case strings.HasPrefix(s.Message(), hold.Reason+":"): // asked for, and repeated for each held volume every few minutes
+		p.Log.LogAttrs(ctx, slog.LevelDebug, "deletion held", attrs...)
 	case err != nil:
 		attrs = append(attrs, slog.String("code", s.Code().String()), slog.String("error", s.Message()))
 		p.Log.LogAttrs(ctx, slog.LevelWarn, "call failed", attrs...)

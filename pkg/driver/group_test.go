@@ -115,7 +115,8 @@ func TestGroupOfDetachedAndAttachedVolumes(t *testing.T) {
 
 func TestGroupThatSpansNodesIsRefused(t *testing.T) {
 	inStaleWorlds(t, func(w *world) {
-		_, err := w.createGroup(w.ctx(), append(w.volumesOn(w.a, 1), w.volumesOn(w.b, 1)...))
+		volumes := append(w.volumesOn(w.a, 1), w.volumesOn(w.b, 1)...)
+		_, err := w.createGroup(w.ctx(), volumes)
 		w.fails(err, codes.FailedPrecondition, w.a, w.b, "one group for each pod")
 		equal(w, "snapshots", len(w.sim.Snapshots()), 0)
 	})

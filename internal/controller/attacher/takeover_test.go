@@ -20,11 +20,13 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	coordination "k8s.io/client-go/kubernetes/typed/coordination/v1"
 
+	"github.com/cleat/cleat/internal/controller/failover"
 	"github.com/cleat/cleat/internal/controller/feature"
 	"github.com/cleat/cleat/internal/controller/inventory"
 	"github.com/cleat/cleat/internal/controller/leader"
 	"github.com/cleat/cleat/internal/controller/resize"
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/testutil/kubetest"
 	"github.com/cleat/cleat/pkg/cloud"
 	"github.com/cleat/cleat/pkg/driver"
@@ -141,7 +143,10 @@ func (w *world) start(identity string, args ...string) *replica {
 	if err := flags.Parse(args); err != nil {
 		w.t.Fatal(err)
 	}
-	runner := feature.NewRunner(env, driver.ControllerConfig{Cloud: ebs}, f.Setup(env, ebs), resizes.Setup(env, ebs))
+	notifier := kube.NewNotifier(env.Inventory.InvolvedObjects, env.Events, env.Log)
+	kubetest.StartTask(w.t, notifier.Run)
+	runner := feature.NewRunner(env, driver.ControllerConfig{Cloud: ebs, Notifier: notifier},
+		f.Setup(env, ebs), resizes.Setup(env, ebs), (&failover.OutOfService[*cloud.Cloud]{}).Setup(env, ebs))
 	candidate := leader.Candidate{Leases: r, Namespace: w.lease.Namespace, Identity: identity, Log: env.Log}
 	r.service = runner.Service
 	r.stop = kubetest.Start(w.t, func(ctx context.Context) {
