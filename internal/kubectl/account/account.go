@@ -210,6 +210,14 @@ func (o Options) ReadOptional(ctx context.Context, cluster *kubeapi.Cluster, vol
 	return fmt.Sprintf("This is what Kubernetes alone says, because %s.", ErrorMessage(err)), nil
 }
 
+// OptionalStatuses returns what EC2's checks say of the volumes, or a note if the user may not read that.
+func (a *Account) OptionalStatuses(ctx context.Context, ids []volume.ID) (statuses map[volume.ID]volume.Status, note string, err error) {
+	if statuses, err = a.Statuses(ctx, ids); volume.ReasonOf(err) == volume.MissingPermission {
+		return nil, "EC2's health checks and the state of replication are not shown: you need ec2:DescribeVolumeStatus.", nil
+	}
+	return statuses, "", err
+}
+
 // ErrorMessage describes a failed EC2 call to the user. It drops pkg/cloud's advice, which is about the controller's role.
 func ErrorMessage(err error) string {
 	message := volume.NoticeOf(err).Message

@@ -2,87 +2,14 @@ package cli
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"strings"
 
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/cleat/cleat/internal/kubectl/doctor"
-	"github.com/cleat/cleat/internal/kubectl/explain"
 	"github.com/cleat/cleat/internal/kubectl/terminal"
 	"github.com/cleat/cleat/internal/kubectl/volumes"
 )
-
-// target is what `explain` is asked about.
-type target struct {
-	isPod bool
-	name  string
-}
-
-// parseKind takes the names that kubectl has for the two kinds.
-func parseKind(word string) (isPod, ok bool) {
-	switch cleanName(word) {
-	case "pod", "pods", "po":
-		return true, true
-	case "pvc", "pvcs", "claim", "persistentvolumeclaim", "persistentvolumeclaims":
-		return false, true
-	}
-	return false, false
-}
-
-func parseTarget(args []string) (s target, err error) {
-	words := strings.Split(strings.Join(args, "/"), "/")
-	if len(words) != 2 {
-		return s, errors.New("name one pod or claim, as pod/NAME or pvc/NAME; a namespace goes after -n")
-	}
-	isPod, ok := parseKind(words[0])
-	s = target{isPod, cleanName(words[1])}
-	switch {
-	case !ok:
-		return s, fmt.Errorf("%.40q is not a kind that can be explained: use pod/NAME or pvc/NAME", words[0])
-	case len(validation.IsDNS1123Subdomain(s.name)) > 0:
-		return s, fmt.Errorf("%.80q cannot be the name of a pod or claim", words[1])
-	}
-	return s, nil
-}
-
-func (a *app) explainCommand() *cobra.Command {
-	var s target
-	command := &cobra.Command{
-		Use:   "explain (pod/NAME | pvc/NAME)",
-		Short: "Show what a pod's or a claim's volume waits for, why, and what to do",
-		Example: `  kubectl cleat explain pod/db-0
-  kubectl cleat explain pvc/data-db-0 -n shop -o json`,
-		Args:              func(_ *cobra.Command, args []string) (err error) { s, err = parseTarget(args); return err },
-		ValidArgsFunction: a.completeTargets,
-		RunE:              a.run(func(ctx context.Context) error { return a.explain(ctx, s) }),
-	}
-	a.addFormat(command)
-	return command
-}
-
-func (a *app) explain(ctx context.Context, s target) error {
-	cluster, namespace, err := a.connect()
-	if err != nil {
-		return err
-	}
-	explainer := explain.Explainer{Cluster: cluster, AWS: a.aws, Namespace: namespace, Flags: a.clusterFlags()}
-	report, err := terminal.WithProgress(ctx, a.err, func(ctx context.Context) (explain.Report, error) {
-		if s.isPod {
-			return explainer.Pod(ctx, s.name)
-		}
-		return explainer.Claim(ctx, s.name)
-	})
-	if err != nil {
-		return err
-	}
-	a.show(report, report.Notes, func(wide bool) { report.Print(a.out, wide) })
-	a.exit = map[explain.State]int{explain.Blocked: exitFound, explain.Working: exitUnderWay}[report.State]
-	return nil
-}
 
 func (a *app) volumesCommand() *cobra.Command {
 	var all, noHeaders bool

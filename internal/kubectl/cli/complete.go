@@ -39,19 +39,30 @@ func (a *app) completeTargets(command *cobra.Command, args []string, typed strin
 	prefix := kind + "/"
 	switch {
 	case len(args) == 0 && !hasSlash:
-		return startingWith(typed, []string{"pod/", "pvc/"}), cobra.ShellCompDirectiveNoFileComp | cobra.ShellCompDirectiveNoSpace
+		var kinds []string
+		for _, kind := range explainables {
+			kinds = append(kinds, kind.aliases[0]+"/")
+		}
+		return startingWith(typed, kinds), cobra.ShellCompDirectiveNoFileComp | cobra.ShellCompDirectiveNoSpace
 	case len(args) > 0:
 		kind, prefix = strings.Join(args, "/"), ""
 	}
-	isPod, ok := parseKind(kind)
+	found, ok := findExplainable(kind)
 	cluster, namespace, err := a.connect()
-	switch {
-	case !ok || err != nil:
+	if !ok || err != nil {
 		return nil, cobra.ShellCompDirectiveNoFileComp
-	case isPod:
-		return namesOf(command.Context(), cluster.CoreV1().Pods(namespace), prefix, typed)
 	}
-	return namesOf(command.Context(), cluster.CoreV1().PersistentVolumeClaims(namespace), prefix, typed)
+	ctx, cancel := context.WithTimeout(command.Context(), completionTimeout)
+	defer cancel()
+	resource := found.resource
+	if resource.Version == "" {
+		api, _, _ := cluster.GroupSnapshotAPI(ctx)
+		resource.Version = api.Version
+	}
+	if resource.Resource == "persistentvolumes" {
+		namespace = ""
+	}
+	return namesOf(ctx, cluster.Dynamic.Resource(resource).Namespace(namespace), prefix, typed)
 }
 
 func (a *app) completeNamespaces(command *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {

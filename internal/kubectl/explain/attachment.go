@@ -71,30 +71,35 @@ func (vs *volumeState) unused() Step {
 }
 
 func (vs *volumeState) attached(va *storagev1.VolumeAttachment, n *node) Step {
-	step := done("on %s", n.name)
-	if vs.ebs == nil || n.instance == "" {
-		return step
-	}
-	if a, ok := vs.ebs.AttachmentTo(n.instance); ok {
-		return done("on %s (%s, %s)", n.name, n.instance, a.Device)
-	}
 	changed := va.CreationTimestamp.Time
 	for _, fields := range va.ManagedFields {
 		if fields.Time != nil {
 			changed = latest(changed, fields.Time.Time)
 		}
 	}
-	if e, ok := vs.currentError(warnings(vs.claimEvents, changed, volume.AttachmentLost)); ok {
+	if step, failedOver := vs.standbyAttachment(n, changed); failedOver {
+		return step
+	}
+	step, read := done("on %s", n.name), vs.ebs != nil && n.instance != ""
+	if read {
+		if a, ok := vs.ebs.AttachmentTo(n.instance); ok {
+			return done("on %s (%s, %s)", n.name, n.instance, a.Device)
+		}
+	}
+	if e, ok := vs.lasting(vs.claimEvents, changed, volume.AttachmentLost); ok {
 		step.Evidence = &e.Evidence
+	} else if !read {
+		return step
 	} else if account.TooRecent(changed, vs.now) {
 		vs.noteUnconfirmed(fmt.Sprintf("the attachment of %s to %s", vs.id, n.instance))
 		return step
 	}
 	step.Detail = fmt.Sprintf("on %s, says Kubernetes, but EC2 disagrees", n.name)
 	return step.blocked(volume.AttachmentLost, advice{
-		cause:   fmt.Sprintf("The volume was detached from %s outside Kubernetes.", n.instance),
+		cause:   fmt.Sprintf("The volume was detached from %s outside Kubernetes.", cmp.Or(string(n.instance), n.name)),
 		next:    "Find out who detached it, and why. With --drift-repair=act Cleat attaches it again once it is free. Then restart the pod:",
 		command: fmt.Sprintf("kubectl delete pod -n %s %s", vs.namespace, vs.pod.Name),
+		endsPod: true,
 	})
 }
 
@@ -102,7 +107,7 @@ func (vs *volumeState) attached(va *storagev1.VolumeAttachment, n *node) Step {
 func (vs *volumeState) attaching(va *storagev1.VolumeAttachment, n *node, since time.Time) Step {
 	step := waiting(since, "EC2 to attach it to %s", n.name)
 	if n.object != nil {
-		if zone := kubeapi.NodeZone(n.object); zone != "" && vs.zone() != "" && zone != vs.zone() {
+		if zone := kubeapi.NodeZone(n.object); zone != "" && vs.zone() != "" && !slices.Contains(vs.zones(), zone) {
 			step = vs.blockedBy(step, reportedError{reason: volume.ZoneMismatch}, n.name)
 			step.Cause = fmt.Sprintf("The volume is in %s and cannot leave it, but node %s is in %s.", vs.zone(), n.name, zone)
 			return step
@@ -111,6 +116,8 @@ func (vs *volumeState) attaching(va *storagev1.VolumeAttachment, n *node, since 
 	switch {
 	case n.unregistered:
 		return vs.unregistered(step, n)
+	case n.notReady() && va == nil:
+		return notReadyStep(step, n)
 	case va == nil:
 		return waiting(since, "Kubernetes to request an attach to %s", n.name)
 	}
@@ -119,7 +126,9 @@ func (vs *volumeState) attaching(va *storagev1.VolumeAttachment, n *node, since 
 
 // waitErrors returns the Events that an attach or a detach records while it waits. Those are not in the VolumeAttachment's status.
 func (vs *volumeState) waitErrors(since time.Time) []reportedError {
-	return warnings(vs.claimEvents, since, volume.Throttled, volume.StaleReads, volume.Initializing, volume.AttachStuck, volume.DetachBusy, volume.AttachedElsewhere)
+	// The claim also has Events about its resizes.
+	events := filterEvents(vs.claimEvents, func(e *corev1.Event) bool { return !strings.Contains(e.Message, "Modif") })
+	return warnings(events, since, volume.Throttled, volume.StaleReads, volume.Initializing, volume.AttachStuck, volume.DetachBusy, volume.AttachedElsewhere, volume.StandbyNotReady)
 }
 
 func (vs *volumeState) unregistered(step Step, n *node) Step {
@@ -153,6 +162,9 @@ func (vs *volumeState) waitForDetach(va *storagev1.VolumeAttachment, since time.
 	n := vs.nodes[va.Spec.NodeName]
 	if va.DeletionTimestamp != nil {
 		step := waiting(va.DeletionTimestamp.Time, "EC2 to detach it from %s", n.name)
+		if vs.mayBeInLostZone(n) && n.ec2.State != volume.InstanceTerminated && vs.now.Sub(step.Since) > time.Minute {
+			return vs.deadNode(step, n)
+		}
 		return vs.controllerStep(step, n.name, statusError("detachError", va.Status.DetachError), vs.waitErrors(va.DeletionTimestamp.Time))
 	}
 	step := waiting(since, "%s to unmount it", n.name)
@@ -162,7 +174,7 @@ func (vs *volumeState) waitForDetach(va *storagev1.VolumeAttachment, since time.
 	if users := vs.usersOn(n.name); len(users) > 0 {
 		return waiting(since, "%s to release it", n.name).blocked(volume.AttachedElsewhere, advice{
 			cause: fmt.Sprintf("Pod %s on %s uses the volume, which can be on only one node at a time.", terminal.Abbreviate(users), n.name),
-			next:  "Stop that pod, or run both on one node. A Deployment with a volume needs the strategy Recreate.",
+			next:  "Stop that pod, or run both on one node. A Deployment with a volume needs the strategy Recreate.", endsPod: true,
 		})
 	}
 	if n.object != nil && vs.id != "" && !slices.ContainsFunc(n.object.Status.VolumesInUse, func(name corev1.UniqueVolumeName) bool {

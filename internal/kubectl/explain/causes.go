@@ -7,6 +7,7 @@ import (
 
 	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
+	"github.com/cleat/cleat/internal/kube/usage"
 	"github.com/cleat/cleat/internal/kubectl/kubeapi"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -24,10 +25,24 @@ const (
 	invalidRequest volume.Reason = "InvalidRequest"
 	otherVolume    volume.Reason = "OtherVolume"
 	otherFailure   volume.Reason = "Failed"
+
+	claimReplaced   volume.Reason = "ClaimReplaced"
+	classInvalid    volume.Reason = "ClassInvalid"
+	diskFull        volume.Reason = "DiskFull"
+	inodesFull      volume.Reason = "InodesFull"
+	figuresDiffer   volume.Reason = "FiguresDiffer"
+	nodeNotReady    volume.Reason = "NodeNotReady"
+	sandboxFailed   volume.Reason = "SandboxFailed"
+	snapshotFailed  volume.Reason = "SnapshotUnusable"
+	snapshotIgnored volume.Reason = "SnapshotNotStarted"
 )
 
 // advice is a cause in one sentence, and what to do about it. Its {placeholders} are filled in from the volume's state and the error.
-type advice struct{ cause, next, command string }
+type advice struct {
+	cause, next, command string
+	// endsPod is set if following it ends a pod.
+	endsPod bool
+}
 
 const doctor = "kubectl cleat doctor"
 
@@ -54,7 +69,7 @@ var causes = map[volume.Reason]advice{
 	volume.KMSKeyUnusable: {
 		cause: "EC2 cannot use {key} for this volume.",
 		next: "Check that the key exists and is enabled, and that the controller's role has kms:CreateGrant, kms:Decrypt and " +
-			"kms:GenerateDataKeyWithoutPlaintext on it. The call is retried by itself.",
+			"kms:GenerateDataKeyWithoutPlaintext on it. A restore or a clone to another key also needs kms:ReEncrypt* on both keys. The call is retried by itself.",
 	},
 	volume.QuotaExceeded: {
 		cause:   "The account's EBS quota in this region is used up.",
@@ -67,24 +82,26 @@ var causes = map[volume.Reason]advice{
 	},
 	volume.ZoneMismatch: {
 		cause: "The volume is in {zone} and cannot leave it, but the pod is meant to run in another zone.",
-		next:  "Run the pod in {zone}, and give the PersistentVolume a nodeAffinity for that zone. To move the data, restore a snapshot into a new claim.",
+		next:  "Run the pod in {zone}, with a nodeSelector. To move the data, take a snapshot while no pod writes, and restore it into a new claim.",
 	},
 	volume.InstanceFull: {
 		cause:   "Node {node} has as many volumes as its instance can take.",
-		next:    "If this recurs, raise the node plugin's --reserved-volume-attachments. For now, delete the pod, so that it is recreated on another node:",
+		next:    "If this recurs, raise the node plugin's --reserved-volume-attachments. For now, cordon {node} until the pod has started elsewhere, and delete the pod:",
 		command: "kubectl delete pod -n {namespace} {pod}",
+		endsPod: true,
 	},
 	volume.AttachedElsewhere: {
 		cause: "The volume is attached to {instance}, and can be on only one at a time.",
 		next:  "Stop what uses it there, and unmount and detach it if it was attached by hand. Cleat never detaches a volume that it did not attach.",
 	},
 	volume.AttachStuck: {
-		cause: "EC2 began the attach and never finished it.",
-		next:  "Wait: Cleat undoes it and tries another device name. If it recurs, the instance is probably full or impaired: move the pod.",
+		cause:   "EC2 began the attach and never finished it.",
+		next:    "Wait: Cleat undoes it and tries another device name. If it recurs, the instance is probably full or impaired: move the pod.",
+		endsPod: true,
 	},
 	volume.DetachBusy: {
 		cause: "EC2 cannot finish the detach, because {instance} still uses the device.",
-		next:  "Unmount the volume on that instance, or stop the instance. A forced detach can corrupt the filesystem.",
+		next:  "Unmount the volume on that instance, or drain its node and stop it. A forced detach can corrupt the filesystem.",
 	},
 	volume.Initializing: {
 		cause: "The volume is still fetching its blocks, and its class holds the attach until it has them all.",
@@ -100,7 +117,7 @@ var causes = map[volume.Reason]advice{
 	},
 	volume.InvalidTag: {
 		cause: "A tag of the class or of --extra-tags cannot be set.",
-		next:  "Fix the tag that the message names. A class's parameters cannot be edited: delete the class and create it again.",
+		next:  "If the tag that the message names is in --extra-tags, fix that flag. Otherwise: {correction}",
 	},
 	volume.DeviceNotReady: {
 		cause: "EC2 reports the volume ready, but node {node} does not see a working disk of its size.",
@@ -111,8 +128,9 @@ var causes = map[volume.Reason]advice{
 		next:  "Take a snapshot, then do as the message says. docs/refusals.md shows how to repair a volume from a pod.",
 	},
 	volume.InvalidMountOption: {
-		cause: "Node {node} does not accept one of the volume's mount options.",
-		next:  "Correct mountOptions in the PersistentVolume, and in its StorageClass for new claims, then delete the pod.",
+		cause:   "Node {node} does not accept one of the volume's mount options.",
+		next:    "Correct mountOptions in the PersistentVolume, and in its StorageClass for new claims, then delete the pod.",
+		endsPod: true,
 	},
 	volume.WaitingForDisk: {
 		cause: "Node {node} is formatting or checking this volume, or another that it waits for.",
@@ -130,6 +148,60 @@ var causes = map[volume.Reason]advice{
 		cause:   "The mount under the running pod is dead, so its reads and writes fail.",
 		next:    "Restart every pod that uses the volume on {node}, so that it is mounted again. Restarting a container is not enough:",
 		command: "kubectl delete pod -n {namespace} {pods}",
+		endsPod: true,
+	},
+	reattached: {
+		cause:   "The volume was detached and attached again while the pod ran, so the pod's mount may lead nowhere.",
+		next:    "Restart every pod that uses the volume on {node}, so that it is mounted again:",
+		command: "kubectl delete pod -n {namespace} {pods}",
+		endsPod: true,
+	},
+	failedBack: {
+		cause:   "The volume failed over to its other zone and back while the pod ran, so the pod may have met I/O errors.",
+		next:    "If its log shows any, restart every pod that uses the volume on {node}:",
+		command: "kubectl delete pod -n {namespace} {pods}",
+		endsPod: true,
+	},
+	onStandby: {
+		cause:   "The volume has failed over to its other zone while attached to {node}, where I/O may no longer work.",
+		next:    "With --drift-repair=act Cleat fails it back while the node is ready. Or restart its pods, and it follows them:",
+		command: "kubectl delete pod -n {namespace} {pods}",
+		endsPod: true,
+	},
+	volume.StandbyNotReady: {
+		cause: "The pod is in the volume's standby zone, and EC2 refuses to fail over until the standby has every write.",
+		next:  "Wait: the failover goes ahead by itself once it has. To start sooner, run the pod in {active}.",
+	},
+	ioDisabled: {
+		cause: "EBS has stopped all I/O, because the volume's data may be inconsistent. Cleat never enables it again by itself.",
+		next: "Restarting the pod does not help. Stop the application, so that it does not write to damaged data. Then enable I/O, take a snapshot, " +
+			"and check the filesystem as docs/refusals.md shows, or restore a backup:",
+		command: "aws ec2 enable-volume-io{regionFlag} --volume-id {volume}",
+	},
+	usage.Stalled: {
+		cause: "Reads and writes wait, and none completes.",
+		next: "Wait, or switch the application to a replica; EBS usually recovers by itself. Do not force the pod's deletion or a detach, " +
+			"which loses the writes that wait. See the AWS Health Dashboard, and watch it with:",
+		command: "kubectl cleat top -n {namespace}",
+	},
+	severelyDegraded: {
+		cause:   "EC2 reports the volume to be far slower than it should be.",
+		next:    "This is EBS's fault, so a larger figure will not help. If it lasts, take a backup and ask AWS. To see the latency:",
+		command: "kubectl cleat top -n {namespace}",
+	},
+	degraded: {
+		cause:   "EC2 reports the volume to be slower than it should be.",
+		next:    "EBS usually recovers by itself. To see the latency:",
+		command: "kubectl cleat top -n {namespace}",
+	},
+	volume.GroupInconsistent: {
+		cause: "EC2 cannot take these volumes' snapshots at one moment: {error}",
+		next: "If the volumes are on several nodes, delete the group and take one for each pod, as `kubectl cleat backup` does. " +
+			"If one was being attached or detached, wait: the group is taken again by itself.",
+	},
+	persistentVolumeMissing: {
+		cause: "The PersistentVolume is gone, and only it names the EBS volume to attach or detach.",
+		next:  "Create it again, with the EBS volume's id as its volumeHandle and the reclaim policy Retain. To find the id:", command: "kubectl cleat orphans",
 	},
 	volume.GrowthImpossible: {
 		cause: "The disk has its new size, but the filesystem cannot grow to fill it.",
@@ -137,7 +209,7 @@ var causes = map[volume.Reason]advice{
 	},
 	volumeMissing: {
 		cause: "The EBS volume {volume} does not exist in the cluster's account and region.",
-		next:  "If it was deleted, restore a snapshot into a new claim. If the PersistentVolume was written by hand, check its volumeHandle.",
+		next:  "If it was deleted, look in the Recycle Bin, or restore a snapshot into a new claim. If the PersistentVolume was written by hand, check its volumeHandle.",
 	},
 	volume.NodeNotRegistered: {
 		cause:   "The node plugin has not registered with kubelet on {node}.",
@@ -151,11 +223,11 @@ var causes = map[volume.Reason]advice{
 	},
 	volume.AnotherController: {
 		cause: "A second controller for {driver} runs in another namespace, and Cleat does nothing while it does.",
-		next:  "Remove that one, or scale it to zero.",
+		next:  "Scale that one to zero. Uninstalling it would also delete the CSIDriver and the roles that the two share.",
 	},
 	invalidRequest: {
 		cause: "What the claim or its class asks for cannot be done: {error}",
-		next:  "Correct it. A class's parameters cannot be edited: delete the class and create it again.",
+		next:  "{correction}",
 	},
 	otherFailure: {
 		cause: "The last attempt failed: {error}",
@@ -166,8 +238,8 @@ var causes = map[volume.Reason]advice{
 // untagged is the usual reason why a policy that allows other volumes denies one that was created by hand.
 var untagged = advice{
 	cause:   "The controller's IAM role is not allowed {action} on this volume, which lacks the tag that the usual policy requires.",
-	next:    "Tag the volume, or widen the policy. A policy for one cluster also wants " + keys.TagClusterName + ". The call is retried by itself.",
-	command: "aws ec2 create-tags --region {region} --resources {volume} --tags Key=" + keys.TagManaged + ",Value=true",
+	next:    "Tag the volume, or widen the policy. A policy for one cluster also wants " + keys.TagClusterName + ". Either lets the controller delete the volume too, so check that the reclaim policy is Retain. The call is retried by itself.",
+	command: "aws ec2 create-tags{regionFlag} --resources {volume} --tags Key=" + keys.TagManaged + ",Value=true",
 }
 
 var (
@@ -195,6 +267,12 @@ func (vs *volumeState) blockedBy(step Step, e reportedError, node string) Step {
 	if e.reason == volume.MissingPermission && vs.ebs != nil && vs.ebs.Tags[keys.TagManaged] == "" && strings.Contains(e.Message, string(vs.id)) {
 		a = untagged
 	}
+	if e.reason == volume.ZoneMismatch && vs.pvName() == "" && vs.id == "" {
+		a = advice{cause: "The volume cannot be made in the zones on offer: {error}", next: "Do as the message says; the claim is retried by itself."}
+	}
+	if strings.Contains(a.next, "{correction}") {
+		a.next = strings.Replace(a.next, "{correction}", vs.correction(step, e.Message), 1)
+	}
 	words := strings.NewReplacer(
 		"{call}", cmp.Or(ec2Call.FindString(e.Message), "the controller's calls"),
 		"{action}", cmp.Or(action, "an action that it needs"),
@@ -202,15 +280,27 @@ func (vs *volumeState) blockedBy(step Step, e reportedError, node string) Step {
 		"{when}", cmp.Or(possibleFrom.FindString(e.Message), "once EBS allows it"),
 		"{error}", firstClause(e.Message),
 		"{key}", prefixed("the KMS key ", vs.kmsKey(), "the KMS key"),
+		"{active}", vs.activeZone(),
 		"{zone}", cmp.Or(vs.zone(), "one zone"),
 		"{volume}", cmp.Or(string(vs.id), "of "+vs.pvName()),
-		"{driver}", vs.driver.String(), "{region}", vs.region, "{node}", node, "{namespace}", vs.namespace, "{pod}", vs.podName(), "{pods}", strings.Join(vs.usersOn(node), " "),
+		"{driver}", vs.driver.String(), "{regionFlag}", prefixed(" --region ", vs.region, ""), "{node}", node, "{namespace}", vs.namespace, "{pod}", vs.podName(), "{pods}", strings.Join(vs.usersOn(node), " "),
 	)
-	return step.blocked(e.reason, advice{words.Replace(a.cause), words.Replace(a.next), words.Replace(a.command)})
+	return step.blocked(e.reason, advice{words.Replace(a.cause), words.Replace(a.next), words.Replace(a.command), a.endsPod})
 }
 
 func (step Step) blocked(reason volume.Reason, a advice) Step {
 	step.State, step.Reason, step.Cause, step.Next, step.Command = Blocked, reason, a.cause, a.next, a.command
+	step.endsPod = a.endsPod
+	return step
+}
+
+// warned gives a step a cause that blocks nothing.
+func (step Step) warned(reason volume.Reason, a advice) Step {
+	return step.blocked(reason, a).asWarning()
+}
+
+func (step Step) asWarning() Step {
+	step.State, step.Warning = Done, true
 	return step
 }
 

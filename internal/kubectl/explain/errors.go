@@ -39,6 +39,8 @@ var otherWordings = []struct {
 	words  string
 	reason volume.Reason
 }{
+	{"is less than the size", invalidRequest},
+	{"must be greater than or equal in size", invalidRequest},
 	{"Multi-Attach error", volume.AttachedElsewhere},
 	{"Waiting for detach for volume", volume.AttachedElsewhere},
 	{"not found in the list of registered CSI drivers", volume.NodeNotRegistered},
@@ -174,6 +176,8 @@ func (vs *volumeState) resolved(e reportedError) bool {
 		return vs.now.Sub(e.Time) > kubeletRetryInterval
 	case volume.AttachedElsewhere, volume.DetachBusy:
 		return vs.ebs != nil && len(vs.ebs.Attachments) == 0
+	case volume.StandbyNotReady:
+		return vs.now.Sub(e.Time) > eventRepeatInterval
 	case volumeMissing:
 		return vs.ebs != nil
 	case volume.NodeNotRegistered:

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -21,13 +22,7 @@ func (vs *volumeState) mountStep() Step {
 		}
 		return vs.blockedByAny(step, n.name, warnings(fromNode, step.Since, volume.VolumeBusy))
 	case started(vs.pod):
-		// A pod that started after the report has a new mount. Both times are the node's own.
-		began = latest(began, podCondition(vs.pod, corev1.PodReadyToStartContainers).LastTransitionTime.Time)
-		if e, dead := vs.currentError(warnings(fromNode, began, volume.DeadMount)); dead {
-			step := Step{Detail: "dead under pod " + vs.pod.Name, Since: firstSeen(fromNode, began, volume.DeadMount)}
-			return vs.blockedBy(step, e, n.name)
-		}
-		return done("in pod %s%s", vs.pod.Name, prefixed(" at ", vs.mountPath(), ""))
+		return vs.runningMount(n)
 	}
 
 	// Kubelet makes the sandbox only once all volumes are mounted.
@@ -46,7 +41,12 @@ func (vs *volumeState) mountStep() Step {
 	step := waiting(began, "%s to mount it", n.name)
 	switch {
 	case len(errs) == 0 && !sandbox.IsZero():
-		return done("ready for pod %s, whose sandbox fails: see kubectl describe", vs.pod.Name)
+		return done("ready for pod %s, whose sandbox fails", vs.pod.Name).warned(sandboxFailed, advice{
+			cause: "The volume is mounted, but kubelet cannot start the pod, for a reason other than storage.",
+			next:  "The pod's Events say why:", command: fmt.Sprintf("kubectl describe pod -n %s %s", vs.namespace, vs.pod.Name),
+		})
+	case len(errs) == 0 && n.notReady():
+		return notReadyStep(step, n)
 	case n.unregistered:
 		return vs.unregistered(step, n)
 	}

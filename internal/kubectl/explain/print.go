@@ -2,6 +2,7 @@ package explain
 
 import (
 	"cmp"
+	"path"
 	"strings"
 	"time"
 
@@ -17,11 +18,11 @@ var symbols = map[State]terminal.Span{
 
 // Print writes the report as text. With wide it quotes the evidence in full.
 func (r Report) Print(s *terminal.Screen, wide bool) {
-	s.Line(terminal.Bold.Textf("%s %s/%s: ", strings.TrimPrefix(r.Kind, "PersistentVolume"), r.Namespace, r.Name), r.summary())
+	s.Line(terminal.Bold.Textf("%s %s: ", strings.Replace(r.Kind, kindClaim, "Claim", 1), path.Join(r.Namespace, r.Name)), r.summary())
 	for _, vr := range r.Volumes {
 		s.Line()
 		if len(r.Volumes) > 1 {
-			s.Line(terminal.Bold.Text(cmp.Or(vr.Claim, string(vr.Volume))))
+			s.Line(terminal.Bold.Text(cmp.Or(vr.Snapshot, vr.Claim, string(vr.Volume), vr.Pod)))
 		}
 		for _, step := range vr.Steps {
 			step.printLine(s, r.now)
@@ -40,10 +41,14 @@ func (r Report) summary() terminal.Span {
 	switch {
 	case len(r.Volumes) == 0:
 		return terminal.Plain.Text("no EBS volume")
+	case r.byFinding:
+		return terminal.Red.Textf("needs attention (%s)", r.Reason)
 	case r.State == Blocked:
 		return terminal.Red.Textf("blocked (%s)", r.Reason)
 	case r.State == Working:
 		return terminal.Yellow.Text("under way")
+	case r.warnings() > 0:
+		return terminal.Yellow.Text("not blocked, with " + terminal.Count(r.warnings(), "warning"))
 	}
 	return terminal.Green.Text("nothing is wrong")
 }
@@ -56,7 +61,11 @@ func (step Step) printLine(s *terminal.Screen, now time.Time) {
 	if !step.Since.IsZero() {
 		detail += " (" + terminal.Age(step.Since, now) + ")"
 	}
-	s.Paragraph(symbols[step.State], style.Text(step.Name).Pad(12), style.Text(detail))
+	symbol := symbols[step.State]
+	if step.Warning {
+		symbol = terminal.Yellow.Text("  ! ")
+	}
+	s.Paragraph(symbol, style.Text(step.Name).Pad(12), style.Text(detail))
 }
 
 func label(name string) terminal.Span { return terminal.Bold.Text("  " + name).Pad(9) }

@@ -10,81 +10,13 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
-	"github.com/cleat/cleat/internal/kubectl/account"
 	"github.com/cleat/cleat/internal/kubectl/kubeapi"
 	"github.com/cleat/cleat/internal/kubectl/terminal"
-	"github.com/cleat/cleat/pkg/volume"
 )
-
-// Explainer answers about the objects of one namespace.
-type Explainer struct {
-	Cluster   *kubeapi.Cluster
-	AWS       account.Options
-	Namespace string
-	// Flags are the kubectl flags that select the cluster. They are added to each suggested command.
-	Flags []string
-}
-
-// Pod explains each EBS volume of a pod.
-func (e Explainer) Pod(ctx context.Context, name string) (Report, error) {
-	pod, err := kube.Get(ctx, e.Cluster.CoreV1().Pods(e.Namespace), name)
-	if err != nil {
-		return Report{}, fmt.Errorf("in namespace %s: %w", e.Namespace, err)
-	}
-	var all []*volumeState
-	for _, v := range pod.Spec.Volumes {
-		if name := kube.ClaimBehind(pod, v); name != "" {
-			all = append(all, &volumeState{claimName: name, pod: pod})
-		} else if inline := v.AWSElasticBlockStore; inline != nil {
-			all = append(all, &volumeState{id: kube.HandleID[volume.ID](inline.VolumeID), pod: pod})
-		}
-	}
-	return e.explain(ctx, Report{Kind: "Pod", Name: name}, all)
-}
-
-// Claim explains a claim's volume. If several pods use it, it reports on one that is not running yet.
-func (e Explainer) Claim(ctx context.Context, name string) (Report, error) {
-	claim, err := kube.Get(ctx, e.Cluster.CoreV1().PersistentVolumeClaims(e.Namespace), name)
-	if err != nil {
-		return Report{}, fmt.Errorf("in namespace %s: %w", e.Namespace, err)
-	}
-	return e.explain(ctx, Report{Kind: "PersistentVolumeClaim", Name: name}, []*volumeState{{claimName: name, claim: claim}})
-}
-
-func (e Explainer) explain(ctx context.Context, report Report, all []*volumeState) (Report, error) {
-	report.Namespace, report.State, report.Volumes = e.Namespace, Done, []VolumeReport{}
-	rd := &reader{Explainer: e, controllers: map[keys.Driver][]kubeapi.DriverPod{}}
-	rd.drivers, rd.err = e.Cluster.Drivers(ctx)
-	for _, vs := range all {
-		rd.readClaim(ctx, vs)
-	}
-	if all = slices.DeleteFunc(all, func(vs *volumeState) bool { return !vs.findDriver(rd.drivers) }); len(all) == 0 {
-		return report, rd.err
-	}
-	rd.readRelated(ctx, all)
-	if rd.err != nil {
-		return report, rd.err
-	}
-	if len(rd.forbidden) > 0 {
-		report.Notes = append(report.Notes, "You may not read "+terminal.Abbreviate(rd.forbidden)+", so a cause may be missed.")
-	}
-	report.now = rd.Cluster.Now()
-	for _, vs := range all {
-		vs.now = report.now
-	}
-	note, err := rd.readEC2(ctx, all)
-	if note != "" {
-		report.Notes = append(report.Notes, note)
-	}
-	for _, vs := range all {
-		report.add(vs.report())
-		report.Notes = append(report.Notes, vs.notes...)
-	}
-	return report, err
-}
 
 // reader reads the objects. What the user may not read stays unknown; any other error fails the command.
 type reader struct {
@@ -92,8 +24,57 @@ type reader struct {
 	drivers kubeapi.Drivers
 	// controllers has an entry for each driver whose pods could be listed.
 	controllers map[keys.Driver][]kubeapi.DriverPod
-	forbidden   []string
-	err         error
+	claims      map[string]*corev1.PersistentVolumeClaim
+	// podList and released are nil until they are read. released are the volumes of the namespace's deleted claims.
+	podList  []*corev1.Pod
+	released []*corev1.PersistentVolume
+
+	forbidden []string
+	err       error
+}
+
+func (e Explainer) newReader(ctx context.Context) *reader {
+	rd := &reader{Explainer: e, controllers: map[keys.Driver][]kubeapi.DriverPod{}, claims: map[string]*corev1.PersistentVolumeClaim{}}
+	rd.drivers, rd.err = e.Cluster.Drivers(ctx)
+	return rd
+}
+
+func (rd *reader) explain(ctx context.Context, report Report, all []*volumeState) (Report, error) {
+	report.Namespace, report.State, report.Volumes = rd.Namespace, Done, []VolumeReport{}
+	for _, vs := range all {
+		rd.readClaim(ctx, vs)
+	}
+	if all = slices.DeleteFunc(all, func(vs *volumeState) bool { return !vs.findDriver(rd.drivers) }); len(all) == 0 {
+		return report, rd.err
+	}
+	rd.readRelated(ctx, all)
+	mountsNote := rd.readMounts(ctx, all)
+	if rd.err != nil {
+		return report, rd.err
+	}
+	report.now = rd.Cluster.Now()
+	var sources []*snapshotState
+	for _, vs := range all {
+		if vs.now = report.now; vs.source != nil {
+			sources = append(sources, vs.source)
+		}
+	}
+	ec2Note, err := rd.readEC2(ctx, all, sources)
+	report.Notes = rd.notes(mountsNote, ec2Note)
+	for _, vs := range all {
+		report.Volumes = append(report.Volumes, vs.report())
+		report.Notes = append(report.Notes, vs.notes...)
+	}
+	report.conclude()
+	return report, err
+}
+
+// notes says what the user may not read, and adds those of more that are not empty.
+func (rd *reader) notes(more ...string) (notes []string) {
+	if len(rd.forbidden) > 0 {
+		notes = append(notes, "You may not read "+terminal.Abbreviate(rd.forbidden)+", so a cause may be missed.")
+	}
+	return append(notes, slices.DeleteFunc(more, func(note string) bool { return note == "" })...)
 }
 
 // checkRead records a read's error, and reports whether the read gave an answer. NotFound is an answer.
@@ -121,15 +102,44 @@ func get[T kube.Object](ctx context.Context, rd *reader, kind string, client kub
 	return found, false
 }
 
+func (rd *reader) claim(ctx context.Context, name string) (claim *corev1.PersistentVolumeClaim, missing bool) {
+	if claim = rd.claims[name]; claim == nil {
+		claim, missing = get(ctx, rd, "claims", rd.Cluster.CoreV1().PersistentVolumeClaims(rd.Namespace), name)
+		rd.claims[name] = claim
+	}
+	return claim, missing
+}
+
 func (rd *reader) readClaim(ctx context.Context, vs *volumeState) {
+	if vs.claimName == "" {
+		return
+	}
 	if vs.claim == nil {
-		vs.claim, vs.claimMissing = get(ctx, rd, "claims", rd.Cluster.CoreV1().PersistentVolumeClaims(rd.Namespace), vs.claimName)
+		vs.claim, vs.claimMissing = rd.claim(ctx, vs.claimName)
+	}
+	if pv := rd.formerVolume(ctx, vs.claimName); pv != nil {
+		vs.former = rd.readRetention(ctx, pv)
 	}
 	if vs.claim == nil {
 		return
 	}
-	vs.class, vs.classMissing = get(ctx, rd, "StorageClasses", rd.Cluster.StorageV1().StorageClasses(), kubeapi.ClassName(vs.claim))
+	storage := rd.Cluster.StorageV1()
+	vs.class, vs.classMissing = get(ctx, rd, "StorageClasses", storage.StorageClasses(), kubeapi.ClassName(vs.claim))
 	vs.pv, vs.pvMissing = get(ctx, rd, "PersistentVolumes", rd.Cluster.CoreV1().PersistentVolumes(), vs.claim.Spec.VolumeName)
+	vs.attributes, vs.attributesMissing = get(ctx, rd, "VolumeAttributesClasses", storage.VolumeAttributesClasses(), ptr.Deref(vs.claim.Spec.VolumeAttributesClassName, ""))
+	if vs.pvName() == "" {
+		rd.readSource(ctx, vs)
+		if vs.class != nil {
+			if _, mistyped := rd.drivers.Mistyped(vs.class.Provisioner); mistyped {
+				csiDrivers, err := kubeapi.ByName[*storagev1.CSIDriver](ctx, "CSIDrivers", storage.CSIDrivers())
+				rd.checkRead("CSIDrivers", err)
+				vs.provisionerMissing = csiDrivers[vs.class.Provisioner] == nil
+			}
+		}
+		if vs.class != nil && len(vs.class.AllowedTopologies) > 0 {
+			vs.clusterZones = rd.readClusterZones(ctx)
+		}
+	}
 }
 
 func (rd *reader) readRelated(ctx context.Context, all []*volumeState) {
@@ -148,7 +158,8 @@ func (rd *reader) readRelated(ctx context.Context, all []*volumeState) {
 			nodesOf[vs.driver] = map[string]*node{}
 		}
 		nodes := nodesOf[vs.driver]
-		vs.namespace, vs.attachmentsKnown, vs.controllerDown, vs.nodes, vs.siblings = rd.Namespace, attachmentsKnown, rd.controllerDown(ctx, vs.driver), nodes, all
+		vs.namespace, vs.attachmentsKnown, vs.controllerDown, vs.nodes = rd.Namespace, attachmentsKnown, rd.controllerDown(ctx, vs.driver), nodes
+		vs.siblings = slices.DeleteFunc(slices.Clone(all), func(other *volumeState) bool { return other.podName() != vs.podName() })
 		vs.kubectlFlags = shellWords(rd.Flags)
 		for _, name := range vs.nodeNames() {
 			if nodes[name] == nil {
@@ -161,6 +172,13 @@ func (rd *reader) readRelated(ctx context.Context, all []*volumeState) {
 			n.instance = cmp.Or(kube.TargetOf(vs.driver, va).Instance, n.instance)
 		}
 		rd.readFailover(ctx, vs)
+		rd.readDoomed(ctx, vs)
+		if vs.pv != nil && (vs.unclaimed || vs.claim.DeletionTimestamp != nil) {
+			vs.retention = rd.readRetention(ctx, vs.pv)
+		}
+		if vs.unclaimed {
+			vs.pvEvents = rd.readEvents(ctx, vs.pv)
+		}
 		if vs.claim != nil {
 			vs.claimEvents = rd.readEvents(ctx, vs.claim)
 		}
@@ -170,14 +188,23 @@ func (rd *reader) readRelated(ctx context.Context, all []*volumeState) {
 	}
 }
 
+func (rd *reader) pods(ctx context.Context) (_ []*corev1.Pod, err error) {
+	if rd.podList == nil {
+		rd.podList, err = kubeapi.All[*corev1.Pod](ctx, "pods", rd.Cluster.CoreV1().Pods(rd.Namespace), kubeapi.Everything)
+	}
+	return rd.podList, err
+}
+
 func (rd *reader) readPods(ctx context.Context, all []*volumeState) {
-	rd.checkRead("pods", kubeapi.Each(ctx, "pods", rd.Cluster.CoreV1().Pods(rd.Namespace), kubeapi.Everything, func(pod *corev1.Pod) {
+	pods, err := rd.pods(ctx)
+	rd.checkRead("pods", err)
+	for _, pod := range pods {
 		for _, vs := range all {
 			if vs.isUsedBy(pod) && !kube.Finished(pod) {
 				vs.users = append(vs.users, pod)
 			}
 		}
-	}))
+	}
 	for _, vs := range all {
 		if vs.pod == nil && len(vs.users) > 0 {
 			vs.pod = slices.MinFunc(vs.users, func(a, b *corev1.Pod) int { return cmp.Compare(podRank(a), podRank(b)) })
@@ -227,15 +254,22 @@ func (rd *reader) readNode(ctx context.Context, driver keys.Driver, name string)
 	n.unregistered = missing || (csiNode != nil && kube.NodeDriver(driver, csiNode) == nil)
 	if n.unregistered && !n.gone {
 		pods, err := rd.Cluster.DriverPods(ctx, driver.AppNodePlugin(), name)
-		switch {
-		case !rd.checkRead("the driver's pods", err):
-		case len(pods) == 0:
-			n.plugin = &Evidence{Source: "DaemonSet " + driver.AppNodePlugin(), Message: "it has no pod on " + name}
-		case !pods[0].Ready():
-			n.plugin = rd.notReady(ctx, pods[0])
+		if rd.checkRead("the driver's pods", err) {
+			n.plugin = rd.pluginDown(ctx, driver, name, pods)
 		}
 	}
 	return n
+}
+
+// pluginDown says why a node has no ready node plugin, or returns nil if it has one.
+func (rd *reader) pluginDown(ctx context.Context, driver keys.Driver, node string, pods []kubeapi.DriverPod) *Evidence {
+	switch {
+	case len(pods) == 0:
+		return &Evidence{Source: "DaemonSet " + driver.AppNodePlugin(), Message: "it has no pod on " + node}
+	case !pods[0].Ready():
+		return rd.notReady(ctx, pods[0])
+	}
+	return nil
 }
 
 func (rd *reader) controllerPods(ctx context.Context, driver keys.Driver) (pods []kubeapi.DriverPod, known bool) {

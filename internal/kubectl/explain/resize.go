@@ -45,7 +45,13 @@ func (vs *volumeState) resizeStep() Step {
 	case vs.modification.Unfinished:
 		return done("EBS is optimizing (%d%%), and allows the next change after that", vs.modification.Percent)
 	}
-	return idle("none asked for")
+	if vs.modificationsUsed() == dailyModifications {
+		return done("none asked for").warned(volume.ModificationsSpent, advice{
+			cause: causes[volume.ModificationsSpent].cause,
+			next:  "It cannot grow until the first of them is a day old, so watch its free space.",
+		})
+	}
+	return idle("none asked for" + prefixed("; ", vs.allowance(), ""))
 }
 
 // lastRequested is when the claim's size or class was last written. Earlier errors are about an earlier request.
@@ -82,6 +88,7 @@ func (vs *volumeState) modifying(step Step, condition corev1.PersistentVolumeCla
 	if vs.ebs != nil && !vs.modification.Unfinished {
 		errs = slices.DeleteFunc(errs, func(e reportedError) bool { return e.reason == volume.ModificationWaiting })
 	}
+	step.Name = resizeStep
 	return vs.controllerStep(step, "", errs)
 }
 
@@ -90,6 +97,7 @@ func (vs *volumeState) growing(step Step) Step {
 	if vs.targetNode() == "" || !started(vs.pod) {
 		return idle("EC2 has grown the volume; the filesystem follows when a pod next mounts it")
 	}
+	step.Name = resizeStep
 	since := latest(step.Since, vs.pod.CreationTimestamp.Time)
 	return vs.blockedByAny(step, vs.targetNode(),
 		vs.condition(corev1.PersistentVolumeClaimNodeResizeError),

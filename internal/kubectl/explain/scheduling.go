@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/cleat/cleat/internal/kubectl/kubeapi"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -28,12 +29,18 @@ func (vs *volumeState) scheduling() Step {
 	case says("ReadWriteOncePod") && holder >= 0:
 		return step.blocked(volume.AttachedElsewhere, advice{
 			cause: fmt.Sprintf("The claim is ReadWriteOncePod, and pod %s has it.", vs.users[holder].Name),
-			next:  "Stop that pod, or give this one a claim of its own.",
+			next:  "Stop that pod, or give this one a claim of its own.", endsPod: true,
 		})
 	case vs.otherZone() != "":
 		return step.blocked(volume.ZoneMismatch, advice{
 			cause: fmt.Sprintf("This volume is in %s and another of the pod's is in %s, so no node can have both.", vs.zone(), vs.otherZone()),
-			next:  "Restore a snapshot of one into a new claim, with a class that has volumeBindingMode: WaitForFirstConsumer.",
+			next:  "Take a snapshot of one while no pod writes to it, and restore that into a new claim, with a class that has volumeBindingMode: WaitForFirstConsumer.",
+		})
+	case vs.pvName() == "" && vs.allowedZonesEmpty():
+		zones := strings.Join(kubeapi.ClassZones(vs.class), " or ")
+		return step.blocked(volume.ZoneMismatch, advice{
+			cause: fmt.Sprintf("StorageClass %s allows only %s, and the nodes are in %s.", vs.class.Name, zones, strings.Join(vs.clusterZones, " and ")),
+			next:  fmt.Sprintf("Add a node in %s, or create the class again with other allowedTopologies.", zones),
 		})
 	case says("max volume count"):
 		return step.blocked(volume.InstanceFull, advice{
@@ -44,7 +51,13 @@ func (vs *volumeState) scheduling() Step {
 		zone := cmp.Or(vs.zone(), "its zone")
 		return step.blocked(volume.ZoneMismatch, advice{
 			cause: fmt.Sprintf("The volume cannot leave %s, and no node there can run the pod.", zone),
-			next:  fmt.Sprintf("Add a node in %s, or make room for the pod there. To move the data, restore a snapshot into a new claim.", zone),
+			next:  fmt.Sprintf("Add a node in %s, or make room for the pod there. To move the data, take a snapshot now that nothing writes, and restore it into a new claim.", zone),
+		})
+	}
+	if says("find available persistent volumes to bind") && vs.pvName() == "" {
+		return step.blocked(noVolumeToBind, advice{
+			cause: "The scheduler finds no node that could run the pod and that the class of a new volume allows.",
+			next:  "Compare the class's allowedTopologies with the labels of the nodes. To check every class:", command: doctor,
 		})
 	}
 	return step.blocked(unschedulable, advice{
@@ -53,11 +66,12 @@ func (vs *volumeState) scheduling() Step {
 	})
 }
 
-// otherZone is the zone of another of the pod's volumes, if that is not this one's.
+// otherZone is the zone of another of the pod's volumes, if the two have none in common.
 func (vs *volumeState) otherZone() string {
 	for _, sibling := range vs.siblings {
-		if zone := sibling.zone(); zone != "" && vs.zone() != "" && zone != vs.zone() {
-			return zone
+		shared := slices.ContainsFunc(sibling.zones(), func(zone string) bool { return slices.Contains(vs.zones(), zone) })
+		if !shared && sibling.zone() != "" && vs.zone() != "" {
+			return sibling.zone()
 		}
 	}
 	return ""

@@ -10,6 +10,7 @@ import (
 
 	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
+	"github.com/cleat/cleat/internal/kube/usage"
 	"github.com/cleat/cleat/internal/kubectl/kubeapi"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -26,10 +27,22 @@ type volumeState struct {
 	now   time.Time
 	notes []string
 
-	claim                                 *corev1.PersistentVolumeClaim
-	class                                 *storagev1.StorageClass
-	pv                                    *corev1.PersistentVolume
-	claimMissing, classMissing, pvMissing bool
+	claim                                                      *corev1.PersistentVolumeClaim
+	class                                                      *storagev1.StorageClass
+	pv                                                         *corev1.PersistentVolume
+	claimMissing, classMissing, pvMissing                      bool
+	attributes                                                 *storagev1.VolumeAttributesClass
+	attributesMissing, provisionerMissing, provisionerMistyped bool
+	// source and clusterZones are read only for a claim that has no volume yet.
+	source       *snapshotState
+	clusterZones []string
+
+	// unclaimed is set if the report is about a PersistentVolume that has no claim.
+	unclaimed bool
+	// retention is read only once the claim is being deleted. former is for the volume of an earlier claim of this name.
+	retention, former *retention
+	// doomed are the claims that go when the volume's pods end.
+	doomed []string
 
 	// pod is the pod that the report is about, if any. users are all pods that need the volume.
 	pod   *corev1.Pod
@@ -37,27 +50,32 @@ type volumeState struct {
 	// siblings are the pod's volumes, this one included.
 	siblings []*volumeState
 
-	attachments            []*storagev1.VolumeAttachment
-	attachmentsKnown       bool
-	nodes                  map[string]*node
-	claimEvents, podEvents []*corev1.Event
-	controllerDown         *Evidence
+	attachments                      []*storagev1.VolumeAttachment
+	attachmentsKnown                 bool
+	nodes                            map[string]*node
+	claimEvents, podEvents, pvEvents []*corev1.Event
+	controllerDown                   *Evidence
 
 	ebs          *volume.Volume
 	ebsMissing   bool
 	modification volume.Modification
+	status       volume.Status
 }
 
 type node struct {
 	name               string
 	object             *corev1.Node
 	gone, unregistered bool
-	// plugin says why the node plugin has not registered.
+	// plugin says why the node plugin is not ready.
 	plugin   *Evidence
 	instance volume.InstanceID
 	ec2      volume.Instance // zero unless EC2 showed it
 	// events are read only for an unreachable node.
 	events []*corev1.Event
+	// usage and io are nil unless the node plugin has answered.
+	usage    *usage.Report
+	io       *usage.IOReport
+	askError error
 }
 
 // findDriver sets the volume's driver and id. It returns false if the volume is known to be none of these drivers'.
@@ -66,7 +84,10 @@ func (vs *volumeState) findDriver(drivers kubeapi.Drivers) (ours bool) {
 	case vs.pv != nil:
 		vs.driver, vs.id, ours = drivers.OfVolume(vs.pv)
 	case vs.class != nil:
-		vs.driver, ours = drivers.OfClass(vs.class)
+		if vs.driver, ours = drivers.OfClass(vs.class); !ours && vs.pvName() == "" && vs.provisionerMissing {
+			vs.driver, vs.provisionerMistyped = drivers.Mistyped(vs.class.Provisioner)
+			ours = vs.provisionerMistyped
+		}
 	case vs.claim != nil && kube.ProvisionerOf(vs.claim) != "":
 		vs.driver, ours = drivers.Named(kube.ProvisionerOf(vs.claim))
 	default:
@@ -99,7 +120,10 @@ func (vs *volumeState) isAttachedBy(va *storagev1.VolumeAttachment) bool {
 }
 
 func (vs *volumeState) pvName() string {
-	if vs.claim == nil {
+	switch {
+	case vs.unclaimed:
+		return vs.pv.Name
+	case vs.claim == nil:
 		return ""
 	}
 	return vs.claim.Spec.VolumeName
@@ -123,16 +147,6 @@ func (vs *volumeState) nodeNames() (names []string) {
 	return names
 }
 
-func (vs *volumeState) zone() string {
-	switch {
-	case vs.ebs != nil:
-		return vs.ebs.Zone
-	case vs.pv != nil:
-		return kubeapi.VolumeZone(vs.pv)
-	}
-	return ""
-}
-
 // multiAttach reports whether several nodes may have the volume at once.
 func (vs *volumeState) multiAttach() bool {
 	return vs.claim != nil && slices.ContainsFunc(vs.claim.Status.AccessModes, func(mode corev1.PersistentVolumeAccessMode) bool {
@@ -143,6 +157,11 @@ func (vs *volumeState) multiAttach() bool {
 // unreachable reports whether the node's kubelet has stopped posting status. Such a node unmounts nothing.
 func (n *node) unreachable() bool {
 	return n.gone || (n.object != nil && kubeapi.ReadyCondition(n.object).Status == corev1.ConditionUnknown)
+}
+
+// notReady reports whether the node's kubelet itself says that it is not ready.
+func (n *node) notReady() bool {
+	return n.object != nil && kubeapi.ReadyCondition(n.object).Status == corev1.ConditionFalse
 }
 
 // started reports whether kubelet is past mounting the pod's volumes.

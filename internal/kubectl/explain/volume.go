@@ -12,6 +12,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 
 	"github.com/cleat/cleat/internal/kube"
+	"github.com/cleat/cleat/internal/kube/hold"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -21,6 +22,8 @@ func (vs *volumeState) volumeStep() Step {
 		return vs.provisioning()
 	case vs.pvMissing || (vs.claim != nil && vs.claim.Status.Phase != corev1.ClaimBound):
 		return vs.binding()
+	case vs.unclaimed && vs.ebsMissing && hold.Reclaimable(vs.pv) && !vs.retention.held(vs.now):
+		return done("%s is deleted", vs.id)
 	case vs.ebsMissing || (vs.ebs != nil && (vs.ebs.State == volume.Deleting || vs.ebs.State == volume.Deleted)):
 		return vs.blockedBy(Step{Detail: fmt.Sprintf("EC2 does not have %s", vs.id)}, reportedError{reason: volumeMissing}, "")
 	case vs.ebs != nil && vs.ebs.State == volume.Failed:
@@ -28,10 +31,14 @@ func (vs *volumeState) volumeStep() Step {
 			cause: fmt.Sprintf("The hardware under %s has failed, and EBS cannot recover its data.", vs.id),
 			next:  "Restore a snapshot into a new claim.",
 		})
-	case vs.ebs != nil:
-		return done("%s, %d GiB of %s in %s", vs.id, vs.ebs.SizeGiB, vs.ebs.Type, vs.ebs.Zone)
 	}
-	return done("%s%s", cmp.Or(string(vs.id), vs.pvName(), "not known"), prefixed(" in ", vs.zone(), ""))
+	if step, disabled := vs.ioDisabledStep(); disabled {
+		return step
+	}
+	if vs.ebs != nil {
+		return done("%s, %d GiB of %s%s", vs.id, vs.ebs.SizeGiB, vs.ebs.Type, vs.placement())
+	}
+	return done("%s%s", cmp.Or(string(vs.id), vs.pvName(), "not known"), vs.placement())
 }
 
 // binding is for a claim that names its PersistentVolume, and does not have it.
@@ -41,17 +48,30 @@ func (vs *volumeState) binding() Step {
 	case vs.pvMissing:
 		return step.blocked(noVolumeToBind, advice{
 			cause: fmt.Sprintf("The claim names the PersistentVolume %s, which does not exist.", vs.pvName()),
-			next:  "Create it, with the EBS volume's id as its volumeHandle. If it was deleted and the volume is still there, this finds the id:", command: "kubectl cleat orphans",
+			next:  "Create it, with the EBS volume's id as its volumeHandle and the reclaim policy Retain. Do not delete the claim. If it was deleted and the volume is still there, this finds the id:", command: "kubectl cleat orphans",
 		})
 	case vs.pv != nil && vs.pv.Spec.ClaimRef != nil && !kube.Binds(vs.pv, vs.claim):
-		ref := vs.pv.Spec.ClaimRef
-		return step.blocked(noVolumeToBind, advice{
-			cause:   fmt.Sprintf("PersistentVolume %s is reserved for another claim, %s/%s, or an earlier one of that name.", vs.pvName(), ref.Namespace, ref.Name),
-			next:    "If that claim is gone and this one should have its data, free the volume:",
-			command: fmt.Sprintf(`kubectl patch pv %s -p '{"spec":{"claimRef":null}}'`, vs.pvName()),
-		})
+		return step.blocked(noVolumeToBind, vs.reservedAdvice())
 	}
 	return vs.blockedByAny(step, "", warnings(vs.claimEvents, time.Time{}, "VolumeMismatch", "FailedBinding", "ClaimMisbound"))
+}
+
+// reservedAdvice never frees the volume, which any pending claim could then take, nor takes it from a claim that has it.
+func (vs *volumeState) reservedAdvice() advice {
+	ref := vs.pv.Spec.ClaimRef
+	a := advice{cause: fmt.Sprintf("PersistentVolume %s is reserved for another claim, %s/%s, or an earlier one of that name.", vs.pvName(), ref.Namespace, ref.Name)}
+	switch sameName := ref.Namespace == vs.namespace && ref.Name == vs.claimName; {
+	case !sameName && vs.pv.Status.Phase != corev1.VolumeReleased:
+		a.next = "That claim has the volume, or is to get it. For a copy of its data, make this claim again from a snapshot of it."
+	case vs.pv.DeletionTimestamp != nil:
+		a.next = "The PersistentVolume is itself being deleted, so it cannot be bound. To bring its claim back with the data:"
+		a.command = "kubectl cleat undelete" + shellWords([]string{"pvc/" + ref.Name, "-n", ref.Namespace})
+	default:
+		a.next = "That claim is gone. If this one should have its data, keep the volume and reserve it for this claim:"
+		a.command = fmt.Sprintf(`kubectl patch pv %s -p '{"spec":{"persistentVolumeReclaimPolicy":"Retain","claimRef":{"namespace":%q,"name":%q,"uid":null,"resourceVersion":null}}}'`,
+			vs.pvName(), vs.namespace, vs.claimName)
+	}
+	return a
 }
 
 // ec2Reasons are the causes that can block any EC2 call of the controller.
@@ -62,6 +82,12 @@ var sourceNotReady = regexp.MustCompile(`snapshot \S+ (is not Ready|not bound)|c
 
 func (vs *volumeState) provisioning() Step {
 	since := vs.claim.CreationTimestamp.Time
+	if step, mistyped := vs.mistypedClass(); mistyped {
+		return step
+	}
+	if step, pending := vs.restoring(); pending {
+		return step
+	}
 	if vs.waitsForNode() {
 		switch {
 		case vs.pod == nil:
@@ -91,8 +117,8 @@ func (vs *volumeState) provisioning() Step {
 	if e, ok := vs.currentError(errs); ok && sourceNotReady.MatchString(e.Message) && vs.claim.Spec.DataSource != nil {
 		kind, name := vs.claim.Spec.DataSource.Kind, vs.claim.Spec.DataSource.Name
 		step := waiting(since, "its source, %s %s, to be ready", kind, name)
-		step.Next = "Wait: a first snapshot can take hours. To see whether the source has an error:"
-		step.Command = "kubectl describe" + shellWords([]string{"-n", vs.namespace, strings.ToLower(kind), name})
+		step.Next = "Wait, unless the source has an error:"
+		step.Command = "kubectl cleat explain" + shellWords([]string{"-n", vs.namespace, strings.ToLower(kind) + "/" + name})
 		return step
 	}
 	return vs.controllerStep(waiting(since, "EC2 to create it"), "", errs)

@@ -18,6 +18,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/net"
 
+	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kube/usage"
 )
@@ -28,7 +29,8 @@ const proxyTimeout = 3 * time.Second
 // diskTimeout is for the one request that reads disks.
 const diskTimeout = 12 * time.Second
 
-const partOfLabel = "app.kubernetes.io/part-of"
+// AdditionalLabel marks the node plugin pods that have another label app. Its value is the usual one.
+const AdditionalLabel = keys.DriverName + "/additional-to"
 
 // DriverPod is a pod of the controller or of the node plugin.
 type DriverPod struct{ *corev1.Pod }
@@ -39,7 +41,17 @@ func (c *Cluster) DriverPods(ctx context.Context, app, node string) ([]DriverPod
 	if node != "" {
 		options.FieldSelector = "spec.nodeName=" + node
 	}
-	return c.driverPods(ctx, options)
+	pods, err := c.driverPods(ctx, options)
+	if err != nil || !strings.HasSuffix(app, "-node") {
+		return pods, err
+	}
+	// The pods of the chart's additionalDaemonSets each have an app of their own.
+	options.LabelSelector = AdditionalLabel + "=" + app
+	more, err := c.driverPods(ctx, options)
+	if apierrors.IsForbidden(err) && len(pods) > 0 {
+		return pods, nil
+	}
+	return append(pods, more...), err
 }
 
 func (c *Cluster) driverPods(ctx context.Context, options metav1.ListOptions) (pods []DriverPod, err error) {
@@ -73,7 +85,7 @@ func (p DriverPod) Plugin() *corev1.Container {
 
 // IsCleat reports whether the pod runs Cleat, and not aws-ebs-csi-driver.
 func (p DriverPod) IsCleat() bool {
-	return p.Labels[partOfLabel] == "cleat" || strings.Contains(strings.Join(p.Plugin().Command, " "), "cleat-")
+	return p.Labels["app.kubernetes.io/part-of"] == "cleat" || strings.Contains(strings.Join(p.Plugin().Command, " "), "cleat-")
 }
 
 // Flag returns the value that the plugin's command line gives to a flag: the last one, and "true" if it stands alone.

@@ -2,7 +2,6 @@ package kubeapi
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"strings"
 
@@ -19,24 +18,29 @@ import (
 // Drivers are the names under which Cleat may serve a cluster. The default name comes first.
 type Drivers []keys.Driver
 
-// Drivers returns the default name, the usual name of a trial, and any other that Cleat's pods have.
-// The first two need not be installed, and are all that a user gets who may not list pods.
+// Drivers returns the default name, the usual name of a trial, and any other CSIDriver that Cleat's pods serve.
+// The first two need not be installed, and are all that a user gets who may not list those objects.
 func (c *Cluster) Drivers(ctx context.Context) (Drivers, error) {
-	var usual keys.Driver
 	trial, err := keys.ParseDriver(keys.TrialDriverName)
 	if err != nil {
 		return nil, err
 	}
-	drivers := Drivers{usual, trial}
-	options := metav1.ListOptions{LabelSelector: fmt.Sprintf("%s=cleat,app notin (%s,%s,%s,%s)",
-		partOfLabel, usual.AppController(), usual.AppNodePlugin(), trial.AppController(), trial.AppNodePlugin())}
-	pods, err := c.driverPods(ctx, options)
+	drivers := Drivers{{}, trial}
+	var apps []string
+	err = Each(ctx, "CSIDrivers", c.StorageV1().CSIDrivers(), Everything, func(object *storagev1.CSIDriver) {
+		if d, err := keys.ParseDriver(object.Name); err == nil && !slices.Contains(drivers, d) {
+			apps = append(apps, d.AppController(), d.AppNodePlugin())
+		}
+	})
+	var pods []DriverPod
+	if err == nil && len(apps) > 0 {
+		pods, err = c.driverPods(ctx, metav1.ListOptions{LabelSelector: "app in (" + strings.Join(apps, ",") + ")"})
+	}
 	for _, pod := range pods {
-		if d, err := keys.ParseDriver(pod.Flag("driver-name")); err == nil && !slices.Contains(drivers, d) {
+		if d, err := keys.ParseDriver(pod.Flag("driver-name")); err == nil && pod.IsCleat() && !slices.Contains(drivers, d) {
 			drivers = append(drivers, d)
 		}
 	}
-	slices.SortFunc(drivers[1:], func(a, b keys.Driver) int { return strings.Compare(a.String(), b.String()) })
 	if apierrors.IsForbidden(err) {
 		return drivers, nil
 	}

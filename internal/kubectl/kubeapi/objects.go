@@ -13,6 +13,8 @@ import (
 	"github.com/cleat/cleat/pkg/volume"
 )
 
+const inTreeProvisioner = "kubernetes.io/aws-ebs"
+
 // IsEBSClass reports whether this driver provisions the class's volumes.
 func IsEBSClass(class *storagev1.StorageClass) bool {
 	return DriverOfClass(class) == volume.DriverName
@@ -20,7 +22,7 @@ func IsEBSClass(class *storagev1.StorageClass) bool {
 
 // DriverOfClass is the CSI driver that provisions a class's volumes. Kubernetes sends those of the in-tree EBS plugin to one too.
 func DriverOfClass(class *storagev1.StorageClass) string {
-	if class.Provisioner == "kubernetes.io/aws-ebs" {
+	if class.Provisioner == inTreeProvisioner {
 		return volume.DriverName
 	}
 	return class.Provisioner
@@ -55,16 +57,41 @@ func labelledZone(labels map[string]string) string {
 
 // VolumeZone is the one zone to which a PersistentVolume is tied, or "".
 func VolumeZone(pv *corev1.PersistentVolume) string {
+	if zones := VolumeZones(pv); len(zones) == 1 {
+		return zones[0]
+	}
+	return ""
+}
+
+// VolumeZones are the zones in which a PersistentVolume lets its pods run, sorted. A Multi-AZ volume's has two.
+func VolumeZones(pv *corev1.PersistentVolume) (zones []string) {
 	if affinity := pv.Spec.NodeAffinity; affinity != nil && affinity.Required != nil {
 		for _, term := range affinity.Required.NodeSelectorTerms {
 			for _, e := range term.MatchExpressions {
-				if slices.Contains(zoneKeys, e.Key) && e.Operator == corev1.NodeSelectorOpIn && len(e.Values) == 1 {
-					return e.Values[0]
+				if slices.Contains(zoneKeys, e.Key) && e.Operator == corev1.NodeSelectorOpIn {
+					zones = append(zones, e.Values...)
 				}
 			}
 		}
 	}
-	return labelledZone(pv.Labels)
+	if zone := labelledZone(pv.Labels); len(zones) == 0 && zone != "" {
+		return []string{zone}
+	}
+	slices.Sort(zones)
+	return slices.Compact(zones)
+}
+
+// ClassZones are the zones that a class's allowedTopologies name, sorted.
+func ClassZones(class *storagev1.StorageClass) (zones []string) {
+	for _, term := range class.AllowedTopologies {
+		for _, e := range term.MatchLabelExpressions {
+			if slices.Contains(zoneKeys, e.Key) {
+				zones = append(zones, e.Values...)
+			}
+		}
+	}
+	slices.Sort(zones)
+	return slices.Compact(zones)
 }
 
 // InstanceOf is the EC2 instance in a node's providerID, or "".
