@@ -16,13 +16,30 @@ import (
 	"github.com/cleat/cleat/pkg/volume"
 )
 
+const (
+	storageClass    = "StorageClass"
+	attributesClass = "VolumeAttributesClass"
+	snapshotClass   = "VolumeSnapshotClass"
+	groupClass      = "VolumeGroupSnapshotClass"
+)
+
+// corrections say how each kind of class is put right.
+var corrections = map[string]string{
+	storageClass:    "It cannot be edited: delete the class and create it again. Existing volumes are not affected.",
+	attributesClass: "It cannot be edited, and deleting it hangs while a claim names it. Create a corrected class under a new name, and name that in the claims.",
+	snapshotClass:   "Correct the class. Existing snapshots are not affected.",
+	groupClass:      "Create a corrected class, and take new snapshots with it. Existing ones are not affected.",
+}
+
 // parameters holds the parameters of one class of any kind, and the driver's parser for them.
 type parameters struct {
-	object string
-	values map[string]string
+	kind, object string
+	values       map[string]string
 	// caseMatters is set where aws-ebs-csi-driver knows a key in one spelling only.
 	caseMatters bool
 	read        func(map[string]string) (parsed, error)
+	// check is what the controller would say when a claim or a snapshot uses the class.
+	check func(map[string]string, volume.Tagging) ([]volume.Notice, error)
 }
 
 // parsed is the result of parsing a class's parameters. One field is set.
@@ -37,37 +54,40 @@ func (ch *checker) allParameters(ctx context.Context) (all []parameters) {
 	tagging, _ := ch.tagging()
 	for _, class := range ch.classes {
 		if class.Provisioner == ch.driver.String() {
-			all = append(all, parameters{object: "StorageClass " + class.Name, values: class.Parameters, read: readClass})
+			all = append(all, parameters{kind: storageClass, object: storageClass + " " + class.Name, values: class.Parameters, read: readClass, check: volume.CheckStorageClass})
 		}
 	}
 	for _, class := range ch.attributeClasses {
-		all = append(all, parameters{object: "VolumeAttributesClass " + class.Name, values: class.Parameters, caseMatters: true,
+		all = append(all, parameters{kind: attributesClass, object: attributesClass + " " + class.Name, values: class.Parameters, caseMatters: true, check: volume.CheckAttributesClass,
 			read: func(values map[string]string) (r parsed, err error) {
 				r.mutation, err = volume.ParseMutation(values)
 				return r, err
 			}})
 	}
-	for _, class := range ch.snapshotClasses {
-		all = append(all, parameters{object: "VolumeSnapshotClass " + class.Name, values: class.Parameters,
+	ofSnapshots := func(kind string, class kubeapi.SnapshotClass) parameters {
+		return parameters{kind: kind, object: kind + " " + class.Name, values: class.Parameters,
+			check: func(values map[string]string, tagging volume.Tagging) ([]volume.Notice, error) {
+				return volume.CheckSnapshotClass(values, tagging, ch.api.Now())
+			},
 			read: func(values map[string]string) (r parsed, err error) {
 				// Tag templates need a real snapshot's names, so their errors are ignored here.
 				tagging.WarnOnInvalid = true
 				r.snapshot, err = volume.ParseSnapshot(ctx, "snapshot", "", withoutSidecarKeys(values), tagging)
 				return r, err
-			}})
+			}}
+	}
+	for _, class := range ch.snapshotClasses {
+		all = append(all, ofSnapshots(snapshotClass, class))
+	}
+	for _, class := range ch.groupClasses {
+		all = append(all, ofSnapshots(groupClass, class))
 	}
 	return all
 }
 
 func readClass(values map[string]string) (r parsed, err error) {
-	if r.class, err = volume.ParseClass(withoutSidecarKeys(values), nil); err != nil {
-		return r, err
-	}
-	filesystem, err := volume.ParseFilesystem(values[keys.ParameterFilesystem])
-	if err != nil {
-		return r, err
-	}
-	return r, r.class.Attributes.Check(filesystem)
+	r.class, err = volume.ParseClass(withoutSidecarKeys(values), nil)
+	return r, err
 }
 
 // withoutSidecarKeys drops what the sidecars keep for themselves, such as the names of Secrets.
@@ -77,47 +97,26 @@ func withoutSidecarKeys(values map[string]string) map[string]string {
 	return values
 }
 
-// validate returns an error if the class would fail for every claim or snapshot.
-func (ch *checker) validate(ctx context.Context, p parameters) error {
-	r, err := p.read(p.values)
-	if err != nil {
-		return err
-	}
-	// A template's result depends on the claim, so only its key and its syntax can be checked.
-	tagging, _ := ch.tagging()
-	tagging.Extra = map[string]string{}
-	for key, value := range p.values {
-		if tag, template, _ := strings.Cut(value, "="); isTagSpecification(key) {
-			tagging.Extra[strings.TrimSpace(tag)] = template
-		}
-	}
-	if err := tagging.Check(); err != nil || r.class.Type == "" {
-		return err
-	}
-	// The valid IOPS and throughput depend on the size, so more than one size is tried.
-	for _, gib := range []int64{16384, 1024} {
-		request := volume.Request{Class: r.class, Capacity: volume.Capacity{Required: gib * volume.GiB}}
-		if _, err = request.Spec(ctx, volume.Tagging{WarnOnInvalid: true}); volume.KindOf(err) != volume.OutOfRange {
-			break
-		}
-	}
-	return err
-}
-
 func isTagSpecification(key string) bool {
 	return strings.HasPrefix(strings.ToLower(strings.TrimSpace(key)), "tagspecification")
 }
 
 func (ch *checker) checkClasses(ctx context.Context) {
-	all, valid := ch.allParameters(ctx), 0
-	for _, p := range all {
-		if err := ch.validate(ctx, p); err != nil {
-			ch.record("class-parameters", Problem, "Cleat refuses %s: %s", p.object, volume.NoticeOf(err).Message).Next =
-				"Parameters cannot be edited: delete the class and create it again. Existing volumes are not affected."
-		} else {
-			valid++
+	tagging, _ := ch.tagging()
+	valid := 0
+	for _, p := range ch.allParameters(ctx) {
+		notices, err := p.check(p.values, tagging)
+		if err != nil {
+			c := ch.record("class-parameters", Problem, "Cleat refuses %s: %s", p.object, volume.NoticeOf(err).Message)
+			c.Next, c.Objects = corrections[p.kind], []string{p.object}
+			continue
+		}
+		valid++
+		for _, notice := range slices.Compact(notices) {
+			ch.record("class-warnings", Warning, "%s: %s", p.object, notice.Message).Objects = []string{p.object}
 		}
 	}
+	ch.checkZones()
 	if valid > 0 {
 		ch.record("class-parameters", OK, "The parameters of %s are valid.", terminal.Count(valid, "class"))
 	}

@@ -91,7 +91,10 @@ type area struct {
 
 func (ch *checker) areas() []area {
 	classes, takeover := area{"Classes", ch.checkClasses}, area{"Takeover", ch.checkTakeover}
-	all := []area{{"Install", ch.checkInstall}, {"Nodes", ch.checkNodes}, classes, {"Snapshots", ch.checkSnapshots}, {"IAM", ch.checkIAM}, {"EC2", ch.checkReadLag}}
+	all := []area{{"Install", ch.checkInstall}, {"Nodes", ch.checkNodes}, classes, {"Snapshots", ch.checkSnapshots}, {"Snapshots", ch.checkGroups}, {"IAM", ch.checkIAM}, {"EC2", ch.checkReadLag}}
+	if ch.driver == ch.installs[len(ch.installs)-1].driver {
+		all = append(all, area{"Spelling", func(ctx context.Context) { ch.checkDriverNames(); ch.checkAnnotations(ctx) }})
+	}
 	switch {
 	case ch.driver.IsTrial():
 		return append(all, area{"Trial", ch.checkWouldMount})

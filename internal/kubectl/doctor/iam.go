@@ -10,6 +10,8 @@ import (
 	"strings"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/cleat/cleat/internal/iam"
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kubectl/account"
@@ -145,7 +147,7 @@ func (ch *checker) reportPermissions(permissions []cloud.Permission, severity Re
 			allowed = append(allowed, p.Action)
 		case volume.ReasonOf(p.Err) != volume.MissingPermission:
 			ch.record("iam-actions", Skipped, "The dry run of %s was inconclusive: %s.", p.Action, account.ErrorMessage(p.Err))
-		case p.Feature != "" && (p.Feature != string(iam.Snapshots) || !ch.usesSnapshots()):
+		case !ch.needs(p):
 			optional, features = append(optional, p.Action), append(features, p.Action+" (for "+p.Feature+")")
 		default:
 			denied = append(denied, p.Action)
@@ -165,6 +167,18 @@ func (ch *checker) reportPermissions(permissions []cloud.Permission, severity Re
 	for _, lacks := range slices.Sorted(maps.Keys(untried)) {
 		ch.record("iam-actions", Skipped, "Not tried, for lack of a %s: %s.", lacks, strings.Join(untried[lacks], ", ")).Objects = untried[lacks]
 	}
+}
+
+// needs reports whether the cluster uses the feature that an action is for.
+func (ch *checker) needs(p cloud.Permission) bool {
+	switch p.Action {
+	case "ec2:CreateSnapshots":
+		return len(ch.groupClasses) > 0
+	case "ec2:FailoverVolumes":
+		return slices.ContainsFunc(ch.classes, isMultiAZ) ||
+			slices.ContainsFunc(ch.volumes, func(pv *corev1.PersistentVolume) bool { return len(kubeapi.VolumeZones(pv)) == 2 })
+	}
+	return p.Feature == "" || (p.Feature == string(iam.Snapshots) && ch.usesSnapshots())
 }
 
 func (ch *checker) policyCommand() string {

@@ -10,6 +10,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
@@ -19,6 +20,7 @@ import (
 // clusterState is the input of the checks. Every list must succeed, since a result from partial data would mislead.
 type clusterState struct {
 	version    string
+	drivers    kubeapi.Drivers
 	installs   []install
 	csiDrivers map[string]*storagev1.CSIDriver
 	nodes      []*corev1.Node
@@ -28,7 +30,9 @@ type clusterState struct {
 	// all holds the objects of every driver.
 	all driverObjects
 
-	attributesServed, snapshotCRDs, groupCRDs bool
+	attributesServed, snapshotCRDs bool
+	// groupAPI is empty without the group snapshot CRDs.
+	groupAPI schema.GroupVersion
 }
 
 // driverObjects are the objects that name a driver.
@@ -94,6 +98,7 @@ func (c *clusterState) readPods(ctx context.Context, api *kubeapi.Cluster) error
 	if err != nil {
 		return err
 	}
+	c.drivers = drivers
 	for _, driver := range drivers {
 		in := install{driver: driver}
 		if in.controllers, err = api.DriverPods(ctx, driver.AppController(), ""); err == nil {
@@ -151,7 +156,7 @@ func (c *clusterState) readSnapshots(ctx context.Context, api *kubeapi.Cluster) 
 		return kube.IgnoreNotFound(err)
 	}
 	groupAPI, served, err := api.GroupSnapshotAPI(ctx)
-	if c.groupCRDs = served; served {
+	if c.groupAPI = groupAPI; served {
 		c.all.groupClasses, err = api.GroupSnapshotClasses(ctx, groupAPI)
 	}
 	return err

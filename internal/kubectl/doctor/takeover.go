@@ -19,7 +19,9 @@ import (
 func (ch *checker) checkTakeover(ctx context.Context) {
 	before := len(ch.report.Checks)
 	for _, p := range ch.allParameters(ctx) {
-		ch.checkSpelling(p)
+		if p.kind != groupClass {
+			ch.checkSpelling(p)
+		}
 	}
 	ch.checkVolumes()
 	ch.checkNodeKinds()
