@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -13,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/cleat/cleat/internal/keys"
@@ -25,11 +27,15 @@ type references struct {
 	byID map[string]string
 	// pending holds the volumes and snapshots that are being created, whose ids are not in the cluster yet.
 	pending map[request]string
+	// groups holds the live group snapshots, by their UID and by their handle.
+	groups map[string]string
 
 	drivers   kubeapi.Drivers
 	retaining []string
 	velero    bool
 }
+
+var anyUID = regexp.MustCompile(`[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}`)
 
 // request identifies a volume or snapshot by the UID of the object that asked for it. Its name tag ends with that UID.
 type request struct{ kind, uid string }
@@ -42,7 +48,17 @@ func (refs references) referrer(o Orphan) string {
 	}
 	const uidLength = 36
 	name := o.Tags[tag]
-	return cmp.Or(refs.byID[o.ID], refs.pending[request{o.Kind, name[max(0, len(name)-uidLength):]}])
+	by := cmp.Or(refs.byID[o.ID], refs.pending[request{o.Kind, name[max(0, len(name)-uidLength):]}])
+	if o.Kind == kindSnapshot {
+		// EC2 has no groups, so a member has its group's name in a tag.
+		for _, value := range o.Tags {
+			for _, uid := range anyUID.FindAllString(value, -1) {
+				by = cmp.Or(by, refs.groups[uid])
+			}
+			by = cmp.Or(by, refs.groups[value])
+		}
+	}
+	return by
 }
 
 func describe(kind string, object metav1.Object) string {
@@ -68,9 +84,9 @@ func (refs references) addVolume(spec *corev1.PersistentVolumeSpec, by string) {
 }
 
 func readReferences(ctx context.Context, c *kubeapi.Cluster, drivers kubeapi.Drivers) (references, error) {
-	refs := references{drivers: drivers, byID: map[string]string{}, pending: map[request]string{}}
+	refs := references{drivers: drivers, byID: map[string]string{}, pending: map[request]string{}, groups: map[string]string{}}
 	// Read claims before PersistentVolumes, so that a claim that is bound in between shows in at least one list.
-	for _, read := range []func(context.Context, *kubeapi.Cluster) error{refs.readClaims, refs.readVolumes, refs.readInline, refs.readSnapshots, refs.readClasses} {
+	for _, read := range []func(context.Context, *kubeapi.Cluster) error{refs.readClaims, refs.readVolumes, refs.readInline, refs.readGroups, refs.readSnapshots, refs.readClasses} {
 		if err := read(ctx, c); err != nil {
 			return refs, err
 		}
@@ -129,6 +145,32 @@ func inline[T kube.Object, L runtime.Object](ctx context.Context, refs *referenc
 			}
 		})
 	}
+}
+
+// anySnapshot finds a group's members in its content, where each version of the API has them at another path.
+var anySnapshot = regexp.MustCompile(`(?i)snap-[0-9a-f]{8,32}`)
+
+// readGroups covers the members that have no VolumeSnapshotContent of their own yet, or no longer.
+func (refs *references) readGroups(ctx context.Context, c *kubeapi.Cluster) error {
+	api, served, err := c.GroupSnapshotAPI(ctx)
+	if err != nil || !served {
+		return err
+	}
+	client := c.Dynamic.Resource(api.WithResource("volumegroupsnapshotcontents"))
+	return kubeapi.Each(ctx, "VolumeGroupSnapshotContents", client, kubeapi.Everything, func(o *unstructured.Unstructured) {
+		by := describe("VolumeGroupSnapshotContent", o)
+		for _, id := range anySnapshot.FindAllString(fmt.Sprint(o.Object["spec"], o.Object["status"]), -1) {
+			refs.add(id, by)
+		}
+		for _, key := range []string{
+			kubeapi.Text(o, "spec", "volumeGroupSnapshotRef", "uid"), kubeapi.Text(o, "status", "volumeGroupSnapshotHandle"),
+			kubeapi.Text(o, "spec", "source", "groupSnapshotHandles", "volumeGroupSnapshotHandle"),
+		} {
+			if key != "" {
+				refs.groups[key] = by
+			}
+		}
+	})
 }
 
 func (refs *references) readSnapshots(ctx context.Context, c *kubeapi.Cluster) error {

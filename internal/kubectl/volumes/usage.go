@@ -24,7 +24,7 @@ func (l *Listing) addUsage(ctx context.Context, cluster *kubeapi.Cluster, driver
 	for _, driver := range drivers {
 		onNode := map[string][]*Row{}
 		for i, row := range l.Items {
-			if len(row.Nodes) > 0 && row.driver == driver {
+			if len(row.Nodes) > 0 && row.driver == driver && row.NodeStates[row.Nodes[0]] == "" {
 				onNode[row.Nodes[0]] = append(onNode[row.Nodes[0]], &l.Items[i])
 			}
 		}
@@ -38,6 +38,16 @@ func (l *Listing) addUsage(ctx context.Context, cluster *kubeapi.Cluster, driver
 		for node, report := range reports {
 			for _, row := range onNode[node] {
 				row.applyUsage(report)
+			}
+		}
+		pods = slices.DeleteFunc(pods, func(pod kubeapi.DriverPod) bool { _, answered := reports[pod.Spec.NodeName]; return !answered })
+		conditions, _ := kubeapi.AskNodes[usage.IOReport](ctx, cluster, pods, usage.IOPath)
+		for node, report := range conditions {
+			for _, row := range onNode[node] {
+				stalled := slices.ContainsFunc(report.Volumes[row.Volume].Conditions, func(c usage.Condition) bool { return c.Reason == usage.Stalled })
+				if stalled && slices.Contains(inUseStates, row.State) {
+					row.State = Stalled
+				}
 			}
 		}
 		unanswered, forbidden = unanswered+len(onNode)-len(reports), forbidden || apierrors.IsForbidden(err) || refusal != nil
@@ -54,7 +64,7 @@ func (r *Row) applyUsage(report usage.Report) {
 	switch filesystem, measured := report.Volumes[r.Volume]; {
 	case measured:
 		r.Use = &filesystem
-	case slices.Contains(report.Dead, r.Volume) && slices.Contains([]State{Attached, Resizing, ResizeFailed}, r.State):
+	case slices.Contains(report.Dead, r.Volume) && slices.Contains(inUseStates, r.State):
 		r.State = DeadMount
 	// Only one of a shared volume's nodes is asked, and a node-local volume's id is not known here.
 	case r.State == Attached && len(r.Nodes) == 1 && r.Volume.Valid() && !slices.Contains(report.Unmeasured, r.Volume):

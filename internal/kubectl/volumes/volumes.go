@@ -14,6 +14,7 @@ import (
 
 	"github.com/cleat/cleat/internal/keys"
 	"github.com/cleat/cleat/internal/kube"
+	"github.com/cleat/cleat/internal/kube/hold"
 	"github.com/cleat/cleat/internal/kube/usage"
 	"github.com/cleat/cleat/internal/kubectl/account"
 	"github.com/cleat/cleat/internal/kubectl/kubeapi"
@@ -40,6 +41,12 @@ const (
 	Terminating  State = "Terminating"
 	Lost         State = "Lost"    // the claim's PersistentVolume is gone
 	Missing      State = "Missing" // EC2 does not have the volume
+	Held         State = "Held"    // its claim was deleted, and the volume is kept for a time
+	NodeNotReady State = "NodeNotReady"
+	ZoneMismatch State = "ZoneMismatch" // the PersistentVolume names a zone that the volume is not in
+	IODisabled   State = "IODisabled"
+	Stalled      State = "Stalled"
+	Degraded     State = "Degraded"
 )
 
 // Row is one volume. What is not known is left out.
@@ -61,6 +68,16 @@ type Row struct {
 	State            State             `json:"state"`
 	Created          time.Time         `json:"created"`
 
+	// FormerClaim is the NAMESPACE/NAME of the deleted claim of a Released or Held volume.
+	FormerClaim string `json:"formerClaim,omitempty"`
+	// HeldUntil is zero for a Held volume whose hold is unreadable.
+	HeldUntil time.Time `json:"heldUntil,omitzero"`
+	// Zones are both of a Multi-AZ volume's. If EC2 was asked, the first is the active one, which is also Zone.
+	Zones   []string `json:"zones,omitempty"`
+	Standby *Standby `json:"standby,omitempty"`
+	// NodeStates has those of Nodes that are NotReady, Unreachable or Deleted.
+	NodeStates map[string]string `json:"nodeStates,omitempty"`
+
 	driver keys.Driver
 	// volumeCreated is when the PersistentVolume was created, which can be long after the claim.
 	volumeCreated time.Time
@@ -80,6 +97,7 @@ type Query struct {
 	Cluster *kubeapi.Cluster
 	AWS     account.Options
 	// Namespace is empty for all. Volumes that have no claim are then listed too, unless there is a Selector.
+	// For one namespace, only those are that are held after one of its claims.
 	Namespace string
 	Selector  string
 }
@@ -96,12 +114,15 @@ func (q Query) List(ctx context.Context) (Listing, error) {
 			l.Items = append(l.Items, row)
 		}
 	}
-	if q.Namespace == "" && q.Selector == "" {
-		l.Items = append(l.Items, o.unclaimedRows(l.Items)...)
+	if q.Selector == "" {
+		l.Items = append(l.Items, o.unclaimedRows(l.Items, q.Namespace, l.now)...)
 	}
 	slices.SortFunc(l.Items, func(a, b Row) int {
-		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Claim, b.Claim), cmp.Compare(a.PersistentVolume, b.PersistentVolume))
+		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Claim, b.Claim), cmp.Compare(a.FormerClaim, b.FormerClaim), cmp.Compare(a.PersistentVolume, b.PersistentVolume))
 	})
+	if slices.ContainsFunc(l.Items, func(row Row) bool { return row.State == Held }) {
+		l.Notes = append(l.Notes, "A Held volume is deleted for good when its hold ends. To bring its claim back: kubectl cleat undelete pvc/NAME -n NAMESPACE")
+	}
 	l.addUsage(ctx, q.Cluster, o.drivers)
 	err = l.addEC2(ctx, q)
 	return l, err
@@ -131,7 +152,7 @@ func (o objects) claimRow(claim *corev1.PersistentVolumeClaim) (row Row, ours bo
 		row.State = Terminating
 	case claim.Status.Phase != corev1.ClaimBound:
 		row.State = Pending
-	case row.State == AttachFailed || row.State == DetachFailed || requested <= row.SizeBytes:
+	case row.State == AttachFailed || row.State == DetachFailed || row.State == NodeNotReady || requested <= row.SizeBytes:
 	case slices.ContainsFunc(claim.Status.Conditions, func(c corev1.PersistentVolumeClaimCondition) bool {
 		return c.Type == corev1.PersistentVolumeClaimControllerResizeError || c.Type == corev1.PersistentVolumeClaimNodeResizeError
 	}):
@@ -142,7 +163,7 @@ func (o objects) claimRow(claim *corev1.PersistentVolumeClaim) (row Row, ours bo
 	return row, ours
 }
 
-func (o objects) unclaimedRows(claimed []Row) (rows []Row) {
+func (o objects) unclaimedRows(claimed []Row, namespace string, now time.Time) (rows []Row) {
 	listed := map[string]bool{}
 	for _, row := range claimed {
 		listed[row.PersistentVolume] = listed[row.PersistentVolume] || row.Volume != ""
@@ -151,8 +172,19 @@ func (o objects) unclaimedRows(claimed []Row) (rows []Row) {
 		if listed[pv.Name] {
 			continue
 		}
-		if row, ours := o.volumeRow(pv); ours {
-			row.State = State(pv.Status.Phase)
+		row, ours := o.volumeRow(pv)
+		if !ours {
+			continue
+		}
+		row.State = State(pv.Status.Phase)
+		if ref := pv.Spec.ClaimRef; ref != nil && (pv.Status.Phase == corev1.VolumeReleased || pv.Status.Phase == corev1.VolumeFailed) {
+			row.FormerClaim = ref.Namespace + "/" + ref.Name
+		}
+		h, unreadable := kubeapi.HoldOf(pv, o.classes[hold.ClassName(pv)], o.classes != nil, o.controllers[row.driver])
+		if hold.Reclaimable(pv) && (unreadable != nil || h.Active(now)) {
+			row.State, row.HeldUntil = Held, h.Until
+		}
+		if namespace == "" || (row.State == Held && pv.Spec.ClaimRef.Namespace == namespace) {
 			rows = append(rows, row)
 		}
 	}
@@ -165,6 +197,9 @@ func (o objects) volumeRow(pv *corev1.PersistentVolume) (Row, bool) {
 		Driver: driver.String(), driver: driver,
 		PersistentVolume: pv.Name, Class: pv.Spec.StorageClassName, Volume: id, Zone: kubeapi.VolumeZone(pv),
 		SizeBytes: pv.Spec.Capacity.Storage().Value(), Created: pv.CreationTimestamp.Time, volumeCreated: pv.CreationTimestamp.Time, State: Detached,
+	}
+	if zones := kubeapi.VolumeZones(pv); len(zones) > 1 {
+		row.Zones = zones
 	}
 	// A class says nothing about a volume that it did not make.
 	if kube.ProvisionedBy(pv) != "" {
@@ -179,7 +214,31 @@ func (o objects) volumeRow(pv *corev1.PersistentVolume) (Row, bool) {
 		row.State = worst[max(slices.Index(worst, row.State), slices.Index(worst, stateOf(va)))]
 	}
 	slices.Sort(row.Nodes)
+	for _, node := range row.Nodes {
+		if state, ready := o.nodeState(node); !ready {
+			if row.NodeStates == nil {
+				row.NodeStates = map[string]string{}
+			}
+			row.NodeStates[node] = state
+		}
+	}
+	if row.State == Attached && row.NodeStates != nil {
+		row.State = NodeNotReady
+	}
 	return row, ours
+}
+
+// nodeState takes a node for ready if the user may not list nodes.
+func (o objects) nodeState(name string) (state string, ready bool) {
+	switch status, exists := o.nodes[name]; {
+	case o.nodes == nil || status == corev1.ConditionTrue:
+		return "", true
+	case !exists:
+		return "Deleted", false
+	case status == corev1.ConditionUnknown:
+		return "Unreachable", false
+	}
+	return "NotReady", false
 }
 
 func stateOf(va *storagev1.VolumeAttachment) State {
