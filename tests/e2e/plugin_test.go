@@ -34,8 +34,7 @@ const (
 // pluginTest runs `kubectl cleat` as a user does: through kubectl, which finds it on the PATH.
 type pluginTest struct {
 	*cluster.Cluster
-	t   *testing.T
-	bin string
+	t *testing.T
 }
 
 // TestKubectlPlugin starts all causes at once and then visits them, so that their waits overlap.
@@ -51,9 +50,7 @@ func TestKubectlPlugin(t *testing.T) {
 		ControllerManagerArgs: []string{"--node-monitor-grace-period=35s", "--node-monitor-period=1s"},
 		EC2:                   func(s *ec2sim.Settings) { s.BadKMSKeys[pluginBadKey] = true },
 	})
-	p := pluginTest{c, t, t.TempDir()}
-	_, err := c.Command("", "go", "build", "-o", p.bin+"/", "./cmd/kubectl-cleat")
-	c.Must(err)
+	p := pluginTest{c, t}
 
 	for name, node := range map[string]string{"held": cluster.Node1, "busy": cluster.Node1, "dead": cluster.Node1, "spent": cluster.Node1, "lost": cluster.Node2} {
 		c.CreateClaim(cluster.Claim{Name: name, Class: cluster.XFS})
@@ -90,7 +87,7 @@ func TestKubectlPlugin(t *testing.T) {
 
 // cleat returns the standard output and the exit code. The error has the standard error too.
 func (p pluginTest) cleat(stdin string, args ...string) (out string, code int, err error) {
-	out, err = p.Command(stdin, "env", append([]string{"PATH=" + p.bin + ":" + os.Getenv("PATH"), "kubectl", "cleat", "--namespace=" + p.Namespace}, args...)...)
+	out, err = p.TryCleat(stdin, append([]string{"--namespace=" + p.Namespace}, args...)...)
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
 		code = exit.ExitCode()
 	}

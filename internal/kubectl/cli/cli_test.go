@@ -16,16 +16,17 @@ import (
 func TestArgumentSpellingsAndUsageErrors(t *testing.T) {
 	env := newTestEnv(t)
 	want := env.run("explain", "pod/db", "-o", "json").out
-	for _, line := range []string{"explain pod db -ojson", "explain Pods/DB -o JSON", "-n Shop explain po/db --output=json --context=other"} {
+	for _, line := range []string{"explain pod db -ojson", "explain pods.v1./db -ojson", "explain Pods/DB -o JSON", "-n Shop explain po/db --output=json --context=other"} {
 		if got := env.run(strings.Fields(line)...).want(exitOK).out; got != want {
 			t.Errorf("%s printed %s, want %s", line, got, want)
 		}
 	}
 	for line, message := range map[string]string{
-		"explain":                   "as pod/NAME or pvc/NAME",
-		"explain db":                "as pod/NAME or pvc/NAME",
+		"explain":                   "as pod/NAME, pvc/NAME,",
+		"explain db":                "as pod/NAME, pvc/NAME,",
 		"explain pod/shop/db":       "a namespace goes after -n",
-		"explain sts/db":            `"sts" is not a kind`,
+		"explain deploy/db":         `"deploy" is not a kind`,
+		"explain pods.apps/db":      `"pods.apps" is not a kind`,
 		"explain pod/a_b":           "cannot be the name",
 		"volumes -o name":           "use one of wide, json, yaml",
 		"volumes -l a===b":          "identifier",
@@ -58,7 +59,8 @@ func TestCompletion(t *testing.T) {
 	env := newTestEnv(t)
 	env.put("Namespace shop", "")
 	for line, want := range map[string]string{
-		"explain p":           "pod/\npvc/\n",
+		"explain p":           "pod/\npvc/\npv/\n",
+		"explain pv/":         "pv/pv\n",
 		"explain pod/d":       "pod/db\n",
 		"explain pvc d":       "data\n",
 		"explain -n x pod/":   "",

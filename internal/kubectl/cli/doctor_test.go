@@ -1,6 +1,8 @@
 package cli
 
 import (
+	"encoding/json"
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -10,11 +12,15 @@ import (
 	"testing"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/internal/kubectl/doctor"
 )
 
 func TestDoctor(t *testing.T) {
 	class := func(parameters string) func(*testEnv) {
 		return func(env *testEnv) { env.put("StorageClass gp3", "parameters: {"+parameters+"}") }
+	}
+	zone := func(key, values string) func(*testEnv) {
+		return with("StorageClass gp3", "allowedTopologies: [{matchLabelExpressions: [{key: "+key+", values: ["+values+"]}]}]")
 	}
 	nodeKind := func(label string) func(*testEnv) {
 		return func(env *testEnv) { env.put("Node b", "metadata: {labels: {"+label+"}}") }
@@ -44,6 +50,48 @@ func TestDoctor(t *testing.T) {
 		"Fargate":         {func(env *testEnv) { nodeKind("eks.amazonaws.com/compute-type: fargate")(env); env.remove("CSINode b") }, exitOK, "on 1 of 1 node."},
 		"no snapshot CRD": {func(env *testEnv) { env.apiErrors["snapshot.storage"] = http.StatusNotFound }, exitOK, "CRDs are not installed"},
 		"too few rights":  {func(env *testEnv) { env.apiErrors["csinodes"] = http.StatusForbidden }, exitFailed, "listing CSINodes"},
+
+		"an attributes class":   {with("VolumeAttributesClass v", `driverName: ebs.csi.aws.com, parameters: {iosp: "1"}`), exitFound, "under a new name"},
+		"a group class":         {with("VolumeGroupSnapshotClass g", `driver: ebs.csi.aws.com, parameters: {lockmod: x}`), exitFound, "refuses VolumeGroupSnapshotClass g"},
+		"an unknown type":       {class("type: gp33"), exitOK, " ! StorageClass gp3:"},
+		"a block size":          {class(`blockSize: "3000"`), exitFound, "3000"},
+		"a provisioner":         {with("StorageClass x", "provisioner: ebs.csi.aws.con"), exitFound, `"ebs.csi.aws.con", which nothing serves: did you mean ebs.csi.aws.com?`},
+		"a snapshot driver":     {with("VolumeSnapshotClass x", "driver: EBS.csi.aws.com"), exitFound, "did you mean ebs.csi.aws.com?"},
+		"EFS":                   {with("StorageClass x", "provisioner: efs.csi.aws.com"), exitOK, "!did you mean"},
+		"Auto Mode":             {with("StorageClass x", "provisioner: ebs.csi.eks.amazonaws.com"), exitOK, "!did you mean"},
+		"a zone":                {zone("topology.kubernetes.io/zone", "us-east1a"), exitFound, `"us-east1a", which is no zone of us-east-1: did you mean us-east-1a?`},
+		"another region":        {zone("topology.kubernetes.io/zone", "eu-west-1a"), exitFound, "no zone of us-east-1."},
+		"a Local Zone":          {zone("topology.kubernetes.io/zone", "us-east-1a, us-east-1-bos-1a"), exitOK, "!zone"},
+		"an empty zone":         {zone("topology.kubernetes.io/zone", "us-east-1c"), exitOK, "has no node now"},
+		"a topology key":        {zone("topology.kubernetes.io/zones", "us-east-1a"), exitFound, "did you mean topology.kubernetes.io/zone?"},
+		"fast restore":          {with("VolumeSnapshotClass s", `driver: ebs.csi.aws.com, parameters: {fastSnapshotRestoreAvailabilityZones: "us-east-1a, us-east1b"}`), exitFound, "us-east1b"},
+		"Multi-AZ in one zone":  {class("configurationType: multi-az-1"), exitFound, "only us-east-1a is on offer"},
+		"an annotation":         {with(pod, `metadata: {annotations: {ebs.csi.aws.com/failovr: "off"}}`), exitFound, "(did you mean ebs.csi.aws.com/failover?), on: pod shop/db."},
+		"its prefix":            {with(claim, `metadata: {annotations: {ebs.csi.aws.con/auto-grow-limit: 1Ti}}`), exitFound, "did you mean ebs.csi.aws.com/auto-grow-limit?"},
+		"no prefix":             {with(pv, `metadata: {annotations: {deletion-hold: 7d}}`), exitFound, "did you mean ebs.csi.aws.com/deletion-hold?"},
+		"its place":             {with(claim, `metadata: {annotations: {ebs.csi.aws.com/deletion-hold: 7d}}`), exitFound, "does nothing on a claim"},
+		"its value":             {with("Node a", `metadata: {annotations: {ebs.csi.aws.com/failover: never}}`), exitFound, `cannot be "never"`},
+		"good ones":             {with(claim, `metadata: {annotations: {ebs.csi.aws.com/Failover: "Off", ebs.csi.aws.com/auto-grow-history: x, csi.example.com/failover: x}}`), exitOK, "No annotation"},
+		"an auto-grow value":    {with("StorageClass gp3", `metadata: {annotations: {ebs.csi.aws.com/auto-grow-limit: "500"}}`), exitFound, `cannot be "500" (use a size`},
+		"one that is near none": {with(claim, `metadata: {annotations: {ebs.csi.aws.com/tagSpecification_1: a=b}}`), exitOK, "The annotation ebs.csi.aws.com/tagSpecification_1 is not known"},
+		"the plugin's own": {func(env *testEnv) {
+			env.put(claim, "metadata: {annotations: {ebs.csi.aws.com/restoring: x}}")
+			env.put(pv, "metadata: {annotations: {ebs.csi.aws.com/undelete: x}}")
+		}, exitOK, "No annotation"},
+		"no group class":     {func(*testEnv) {}, exitOK, "No VolumeGroupSnapshotClass names ebs.csi.aws.com"},
+		"a group without it": {with(group, "spec: {volumeGroupSnapshotClassName: gone}"), exitFound, "have not been taken: shop/both"},
+		"another driver's group": {func(env *testEnv) {
+			env.put("VolumeGroupSnapshotClass theirs", "driver: other.io")
+			env.put(group, "spec: {volumeGroupSnapshotClassName: theirs}")
+		}, exitOK, "!have not been taken"},
+		"no group CRD": {func(env *testEnv) { env.apiErrors["groupsnapshot"] = http.StatusNotFound }, exitOK, "group snapshot CRDs are not installed"},
+		"the group gate": {with(controller, `spec: {containers: [{name: ebs-plugin, command: [cleat-x]}, {name: csi-snapshotter, args: ["--feature-gates=CSIVolumeGroupSnapshot=false"]}]}`),
+			exitOK, "gate CSIVolumeGroupSnapshot is off"},
+		"late group CRDs": {func(env *testEnv) {
+			env.put("VolumeGroupSnapshotClass g", "driver: ebs.csi.aws.com")
+			env.put("CustomResourceDefinition volumegroupsnapshots.groupsnapshot.storage.k8s.io", "")
+			env.put(controller, "status: {containerStatuses: [{name: csi-snapshotter, state: {running: {startedAt: @ago(2h)}}}]}")
+		}, exitFound, "started before their CRDs"},
 
 		"a typo":                 {class("tpye: gp3"), exitFound, `did you mean "type"`},
 		"io2 with no IOPS":       {class("type: io2"), exitFound, "needs iops or iopsPerGB"},
@@ -98,6 +146,28 @@ func TestDoctor(t *testing.T) {
 	}
 }
 
+func TestDoctorsIDsNeverChange(t *testing.T) {
+	env := newTestEnv(t)
+	var report doctor.Report
+	env.must(json.Unmarshal([]byte(env.run("doctor", "--aws=off", "-o", "json").want(exitOK).out), &report))
+	var ids []string
+	for _, check := range report.Checks {
+		ids = append(ids, string(check.ID))
+	}
+	const want = "kubernetes-version controller-pods node-plugin-pods node-registration class-parameters snapshot-crds group-snapshots group-class iam-actions read-lag annotations takeover"
+	if got := strings.Join(ids, " "); got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestOnlyNodesThatCleatServesAreSampled(t *testing.T) {
+	env := newTestEnv(t)
+	for i := range 25 {
+		env.put(fmt.Sprint("Node 0-auto-", i), fmt.Sprintf(`metadata: {labels: {eks.amazonaws.com/compute-type: auto}}, spec: {providerID: "aws:///us-east-1a/i-%017x"}`, i))
+	}
+	env.run("doctor", "--aws=on").want(exitOK, "actions are allowed", "!another account")
+}
+
 func TestDoctorKnowsTheChartsOldestKubernetes(t *testing.T) {
 	env := newTestEnv(t)
 	chart, err := os.ReadFile("../../../deploy/chart/Chart.yaml")
@@ -145,6 +215,21 @@ func TestDoctorNamesWhatIsDeniedAndToWhom(t *testing.T) {
 	env.run("doctor").want(exitFound, "which is the controller's role")
 	env.put("ServiceAccount kube-system/sa", `metadata: {annotations: {eks.amazonaws.com/role-arn: "arn:aws:iam::111122223333:role/ebs"}}`)
 	env.run("doctor").want(exitOK, "The controller has another role", "Not allowed: ec2:DescribeInstances")
+}
+
+func TestAFeaturesActionIsNeededOnceTheClusterUsesIt(t *testing.T) {
+	for action, use := range map[string]func(*testEnv){
+		"ec2:CreateSnapshots": with("VolumeGroupSnapshotClass g", "driver: ebs.csi.aws.com"),
+		"ec2:FailoverVolumes": func(env *testEnv) { env.multiAZ(ec2sim.InSync) },
+	} {
+		t.Run(action, func(t *testing.T) {
+			env := newTestEnv(t)
+			env.enforceShippedPolicy(action)
+			env.run("doctor", "--aws=on").want(exitOK, action+" (for ")
+			use(env)
+			env.run("doctor", "--aws=on").want(exitFound, "✗ Not allowed: "+action+".")
+		})
+	}
 }
 
 func TestDoctorSendsNoMutationToAnEndpointThatIgnoresDryRun(t *testing.T) {

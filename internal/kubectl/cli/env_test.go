@@ -104,7 +104,9 @@ func (env *testEnv) expand(text string) string {
 var apiVersions = map[string]string{
 	"StorageClass": "storage.k8s.io/v1", "VolumeAttributesClass": "storage.k8s.io/v1", "VolumeAttachment": "storage.k8s.io/v1",
 	"CSINode": "storage.k8s.io/v1", "CSIDriver": "storage.k8s.io/v1", "Deployment": "apps/v1", "CronJob": "batch/v1",
-	"VolumeSnapshotClass": "snapshot.storage.k8s.io/v1", "VolumeSnapshotContent": "snapshot.storage.k8s.io/v1",
+	"VolumeSnapshotClass": "snapshot.storage.k8s.io/v1", "VolumeSnapshotContent": "snapshot.storage.k8s.io/v1", "VolumeSnapshot": "snapshot.storage.k8s.io/v1",
+	"VolumeGroupSnapshot": "groupsnapshot.storage.k8s.io/v1", "VolumeGroupSnapshotClass": "groupsnapshot.storage.k8s.io/v1",
+	"VolumeGroupSnapshotContent": "groupsnapshot.storage.k8s.io/v1", "StatefulSet": "apps/v1", "CustomResourceDefinition": "apiextensions.k8s.io/v1",
 }
 
 func identify(object string) (o *unstructured.Unstructured, resource, key string) {
@@ -182,7 +184,11 @@ func (env *testEnv) answer(r *http.Request) (status int, body []byte) {
 		if noSnapshots {
 			return http.StatusOK, []byte(`{"groups": []}`)
 		}
-		return http.StatusOK, []byte(`{"groups": [{"name": "snapshot.storage.k8s.io"}, {"name": "velero.io"}]}`)
+		groups := `{"name": "snapshot.storage.k8s.io"}, {"name": "velero.io"}`
+		if _, noGroups := env.apiErrors["groupsnapshot"]; !noGroups {
+			groups += `, {"name": "groupsnapshot.storage.k8s.io", "preferredVersion": {"version": "v1"}}`
+		}
+		return http.StatusOK, []byte(`{"groups": [` + groups + `]}`)
 	}
 	path := apiPath.FindStringSubmatch(r.URL.Path)
 	if path == nil || r.Method != http.MethodGet {
@@ -211,7 +217,7 @@ func (env *testEnv) page(r *http.Request, apiVersion, resource, namespace string
 	byField := fields.ParseSelectorOrDie(query.Get("fieldSelector"))
 	limit, _ := strconv.Atoi(query.Get("limit"))
 	var list unstructured.UnstructuredList
-	if strings.HasPrefix(apiVersion, "snapshot") { // typed clients know the kind that they asked for
+	if r.Header.Get("Accept") == "application/json" { // typed clients, which also accept protobuf, know the kind that they asked for
 		list.SetKind("List")
 		list.SetAPIVersion(apiVersion)
 	}

@@ -74,10 +74,11 @@ func TestExplainBeforeThereIsAVolume(t *testing.T) {
 		"an IAM action":                 {failing("MissingPermission: EC2 refused CreateVolume: not authorized to perform: ec2:CreateTags"), exitFound, []string{"not allowed ec2:CreateTags."}},
 		"in aws-ebs-csi-driver's words": {failing("api error UnauthorizedOperation: operation error EC2: CreateVolume"), exitFound, []string{"not allowed ec2:CreateVolume."}},
 		"an unnamed one":                {failing(`parameter "tpye" is not known; fix it`), exitFound, []string{"(Failed)", `failed: parameter "tpye" is not known.`}},
-		"a snapshot that is not ready": {func(env *testEnv) {
+		"a snapshot that may not be read": {func(env *testEnv) {
+			env.apiErrors["volumesnapshots"] = http.StatusForbidden
 			failing("error getting handle for DataSource Type VolumeSnapshot by Name nightly: snapshot nightly is not Ready")(env)
 			env.put(claim, "spec: {dataSource: {kind: VolumeSnapshot, name: nightly}}")
-		}, exitUnderWay, []string{"waits for its source, VolumeSnapshot nightly", "kubectl describe -n shop volumesnapshot nightly"}},
+		}, exitUnderWay, []string{"waits for its source, VolumeSnapshot nightly", "kubectl cleat explain -n shop volumesnapshot/nightly"}},
 		"a typo": {func(env *testEnv) {
 			env.unprovisioned()
 			env.warn(claim, "", "1m", "ProvisioningFailed", `rpc error: code = InvalidArgument desc = did you mean "type"?`)

@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"fmt"
+	"regexp"
 	"strconv"
 	"time"
 
@@ -82,12 +83,19 @@ func (env *testEnv) warn(object, node, ago, reason, message string) {
 	env.event("Warning", object, node, ago, reason, message)
 }
 
+// othersReason matches the reasons of the Events that Kubernetes and the sidecars record.
+var othersReason = regexp.MustCompile(`^(Failed|Provisioning|Successful|WaitFor|FileSystem|Volume(Resize|Modify|Failed|Mismatch))`)
+
 func (env *testEnv) event(kind, object, node, ago, reason, message string) {
 	o, _, _ := identify(object)
+	component := "cleat-controller"
+	if othersReason.MatchString(reason) {
+		component = "kubernetes"
+	}
 	quoted := strconv.QuoteToASCII(message)
 	env.put(fmt.Sprint("Event ", cmp.Or(o.GetNamespace(), "default"), "/", len(env.objects["events"])), fmt.Sprintf(
-		`type: %s, involvedObject: {kind: %s, uid: %s}, source: {host: %q}, firstTimestamp: @ago(%s), lastTimestamp: @ago(%[5]s), reason: %s, message: %s`,
-		kind, o.GetKind(), o.GetName(), node, ago, reason, quoted))
+		`type: %s, involvedObject: {kind: %s, uid: %s}, source: {component: %s, host: %q}, firstTimestamp: @ago(%s), lastTimestamp: @ago(%[6]s), reason: %s, message: %s`,
+		kind, o.GetKind(), o.GetName(), component, node, ago, reason, quoted))
 }
 
 // The following take the healthy cluster back to an earlier step.

@@ -57,6 +57,7 @@ func TestDoctorShowsTheReadLag(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			env := newTestEnv(t)
+			env.put("VolumeGroupSnapshotClass g", "driver: ebs.csi.aws.com")
 			c.arrange(env)
 			env.run("doctor", "--aws=off").want(exitOK, c.want...)
 		})

@@ -16,6 +16,12 @@ func TestVolumesStates(t *testing.T) {
 		"- Detached":                           func(env *testEnv) { env.remove(attachment) },
 		"a NotMounted":                         func(env *testEnv) { env.podReplies["node-a/v1/usage"] = "{}" },
 		"a DeadMount":                          func(env *testEnv) { env.podReplies["node-a/v1/usage"] = `{"dead": ["$VOL"]}` },
+		"a(NotReady) NodeNotReady":             with("Node a", notReadyNode),
+		"a(Unreachable) NodeNotReady":          with("Node a", unreachableNode),
+		"a(Deleted) NodeNotReady":              func(env *testEnv) { env.remove("Node a") },
+		"a Stalled":                            func(env *testEnv) { env.nodeSees("IOPerformanceStalled") },
+		"a IODisabled":                         func(env *testEnv) { env.inEC2(func(v *ec2sim.Volume) { v.Impaired = true }) },
+		"a Degraded":                           func(env *testEnv) { env.inEC2(func(v *ec2sim.Volume) { v.Performance = ec2sim.Degraded }) },
 		"a Attaching":                          (*testEnv).unattached,
 		"a AttachFailed":                       func(env *testEnv) { env.put(attachment, "status: {attached: false, attachError: {message: x}}") },
 		"a Detaching":                          func(env *testEnv) { env.put(attachment, "metadata: {deletionTimestamp: @ago(1s)}") },
@@ -50,7 +56,7 @@ func TestVolumesSelectsAndFormats(t *testing.T) {
 	env.remove("PersistentVolumeClaim shop/gone")
 	env.put("PersistentVolume kept", "status: {phase: Released}")
 	env.run("volumes").want(exitOK, "CLAIM VOLUME TYPE SIZE USE ZONE NODE STATE\n", "!NAMESPACE", "!Released")
-	env.run("volumes", "-A", "-o", "wide").want(exitOK, "shop data $VOL", "Attached 3000 125 false gp3 pv 60m", "Released 3000 125 false gp3 kept")
+	env.run("volumes", "-A", "-o", "wide").want(exitOK, "shop data $VOL", "Attached 3000 125 false gp3 pv 60m", "shop (gone) vol-", "Released 3000 125 false gp3 kept")
 	env.run("volumes", "--no-headers").want(exitOK, "!CLAIM")
 	env.run("volumes", "-A", "-l", "app=x", "-o", "json").want(exitOK, `"items": []`)
 
