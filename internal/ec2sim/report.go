@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"maps"
 	"regexp"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 )
 
@@ -83,6 +85,27 @@ var reportSettings = map[string]setting{
 	"strict-detach":              yesOrNo(func(s *Settings, yes bool) { s.Quirks.StrictDetach = yes }),
 	"over-limit-stalls":          yesOrNo(func(s *Settings, yes bool) { s.Quirks.OverLimitStalls = yes }),
 
+	"failover-replies-late":     yesOrNo(func(s *Settings, yes bool) { s.Quirks.FailoverRepliesLate = yes }),
+	"failover-shown-early":      yesOrNo(func(s *Settings, yes bool) { s.Quirks.FailoverShownEarly = yes }),
+	"converts-to-multi-az":      yesOrNo(func(s *Settings, yes bool) { s.Quirks.ConvertsToMultiAZ = yes }),
+	"standby-attach-refused":    yesOrNo(func(s *Settings, yes bool) { s.Quirks.StandbyAttachRefused = yes }),
+	"attach-fails-over":         yesOrNo(func(s *Settings, yes bool) { s.Quirks.AttachFailsOver = yes }),
+	"standby-takes-io":          yesOrNo(func(s *Settings, yes bool) { s.Quirks.StandbyTakesIO = yes }),
+	"failover-does-not-fence":   yesOrNo(func(s *Settings, yes bool) { s.Quirks.FailoverDoesNotFence = yes }),
+	"attaches-in-one-zone":      yesOrNo(func(s *Settings, yes bool) { s.Quirks.AttachesInOneZone = yes }),
+	"trim-change-is-free":       yesOrNo(func(s *Settings, yes bool) { s.Quirks.TrimChangeIsFree = yes }),
+	"authorizes-excluded":       yesOrNo(func(s *Settings, yes bool) { s.Quirks.AuthorizesExcluded = yes }),
+	"groups-take-only-attached": yesOrNo(func(s *Settings, yes bool) { s.Quirks.GroupsTakeOnlyAttached = yes }),
+	"excludes-only-attached":    yesOrNo(func(s *Settings, yes bool) { s.Quirks.ExcludesOnlyAttached = yes }),
+	"deleted-pending-lingers":   yesOrNo(func(s *Settings, yes bool) { s.Quirks.DeletedPendingLingers = yes }),
+	"bucket-per-category":       yesOrNo(func(s *Settings, yes bool) { s.Throttle.PerCategory = yes }),
+	"ids-are-unfiltered":        yesOrNo(func(s *Settings, yes bool) { s.Throttle.IDsAreUnfiltered = yes }),
+	"trimmed-reads":             trimmedReads,
+	"multi-az-types":            multiAZTypes,
+
+	"failing-over":      errorCode(func(s *Settings, code string) { s.Quirks.FailingOverCode = code }),
+	"wrong-source":      errorCode(func(s *Settings, code string) { s.Quirks.WrongSourceCode = code }),
+	"standby-not-ready": errorCode(func(s *Settings, code string) { s.Quirks.NotReadyCode = code }),
 	"made-up-id":        errorCode(func(s *Settings, code string) { s.Quirks.UnissuedIDsAreMalformed = code == "InvalidVolumeID.Malformed" }),
 	"modification-rate": errorCode(func(s *Settings, code string) { s.Quirks.ModificationRateCode = code }),
 	"not-running":       errorCode(func(s *Settings, code string) { s.Quirks.NotRunningCode = code }),
@@ -90,6 +113,8 @@ var reportSettings = map[string]setting{
 	"second-clone":      errorCode(func(s *Settings, code string) { s.Quirks.SecondCopyCode = code }),
 
 	"modification-allowance": number(func(s *Settings, n int) { s.ModificationsPerWindow = n }),
+	"gp3a-iops-per-gib":      number(func(s *Settings, n int) { s.Quirks.GP3aIOPSPerGiB = n }),
+	"io2a-iops-per-gib":      number(func(s *Settings, n int) { s.Quirks.IO2aIOPSPerGiB = n }),
 	"clock-skew":             number(func(s *Settings, n int) { s.ClockSkew = time.Duration(n) * time.Second }),
 	"snapshot-interval": yesOrNo(func(s *Settings, refused bool) {
 		if !refused {
@@ -99,12 +124,14 @@ var reportSettings = map[string]setting{
 
 	"read-lag":         times(func(s *Settings, d Distribution, _ time.Duration) { s.Staleness = d }),
 	"detached-lingers": times(func(s *Settings, _ Distribution, most time.Duration) { s.Quirks.DetachedLingers = most }),
+	"status-lag":       times(func(s *Settings, _ Distribution, most time.Duration) { s.StatusLag = most }),
 	"read-time":        times(func(s *Settings, d Distribution, _ time.Duration) { s.Latency.setRequests(d, true) }),
 	"mutation-time":    times(func(s *Settings, d Distribution, _ time.Duration) { s.Latency.setRequests(d, false) }),
 	"create-time":      times(func(s *Settings, d Distribution, _ time.Duration) { s.Latency.Create = d }),
 	"attach-time":      times(func(s *Settings, d Distribution, _ time.Duration) { s.Latency.Attach = d }),
 	"detach-time":      times(func(s *Settings, d Distribution, _ time.Duration) { s.Latency.Detach = d }),
 	"modify-time":      times(func(s *Settings, d Distribution, _ time.Duration) { s.Latency.Modify = d }),
+	"failover-time":    times(func(s *Settings, d Distribution, _ time.Duration) { s.Latency.Failover = d }),
 	"snapshot-time":    times(func(s *Settings, d Distribution, _ time.Duration) { s.Latency.Snapshot = d }),
 }
 
@@ -115,6 +142,26 @@ func yesOrNo(set func(*Settings, bool)) setting {
 		}
 		return func(s *Settings) { set(s, f.Answer == "yes") }, nil
 	}
+}
+
+func trimmedReads(f finding) (func(*Settings), error) {
+	if !slices.Contains([]string{"zeros", "unchanged", "noise"}, f.Answer) {
+		return nil, fmt.Errorf("the answer is %q, not zeros, unchanged or noise", f.Answer)
+	}
+	return func(s *Settings) { s.Quirks.TrimmedReadsNoise = f.Answer == "noise" }, nil
+}
+
+func multiAZTypes(f finding) (func(*Settings), error) {
+	var names []string
+	if f.Answer != "none" {
+		names = strings.Split(f.Answer, ",")
+	}
+	for _, name := range names {
+		if _, known := volumeTypes[name]; !known {
+			return nil, fmt.Errorf("the answer is %q, not none or a list of volume types", f.Answer)
+		}
+	}
+	return func(s *Settings) { s.MultiAZTypes = slices.Clone(names) }, nil
 }
 
 var codeSyntax = regexp.MustCompile(`^[A-Z][\w.]*$`)

@@ -28,13 +28,15 @@ func TestAReportSetsOnlyWhatItAnswers(t *testing.T) {
 
 func TestABadReportIsRefused(t *testing.T) {
 	for want, data := range map[string][]byte{
-		"not the output":      []byte("Reads\n  ✓ read-lag"),
-		"format is":           []byte(`{"checks": []}`),
-		"no answer from EC2":  reportOf(`{"id": "cluster-write", "seconds": {"max": 1}}`),
-		"not yes or no":       reportOf(`{"id": "short-pages", "answer": "true"}`),
-		"not an error code":   reportOf(`{"id": "second-clone", "answer": "it failed"}`),
-		"not a whole number":  reportOf(`{"id": "clock-skew", "answer": "1s"}`),
-		"read-lag: its secon": reportOf(`{"id": "read-lag", "answer": "3"}`),
+		"not the output":         []byte("Reads\n  ✓ read-lag"),
+		"format is":              []byte(`{"checks": []}`),
+		"no answer from EC2":     reportOf(`{"id": "cluster-write", "seconds": {"max": 1}}`),
+		"not yes or no":          reportOf(`{"id": "short-pages", "answer": "true"}`),
+		"a list of volume types": reportOf(`{"id": "multi-az-types", "answer": "gp3,GP2"}`),
+		"unchanged or noise":     reportOf(`{"id": "trimmed-reads", "answer": "ones"}`),
+		"not an error code":      reportOf(`{"id": "second-clone", "answer": "it failed"}`),
+		"not a whole number":     reportOf(`{"id": "clock-skew", "answer": "1s"}`),
+		"read-lag: its secon":    reportOf(`{"id": "read-lag", "answer": "3"}`),
 	} {
 		if _, err := ec2sim.ParseReport(data); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s gave %v, want %q", data, err, want)

@@ -164,7 +164,9 @@ func defaultSettings() Settings {
 			GiB: map[string]int{}, IOPS: map[string]int{},
 			Snapshots: 100_000, Copies: 5, FastRestores: 5, InitializationRate: 5000,
 		},
-		Quirks:                 Quirks{NotRunningCode: "IncorrectState", ModificationRateCode: "VolumeModificationRateExceeded", LockedSnapshotCode: "SnapshotLocked"},
+		Quirks: Quirks{
+			NotRunningCode: "IncorrectState", ModificationRateCode: "VolumeModificationRateExceeded", LockedSnapshotCode: "SnapshotLocked",
+		},
 		Callers:                map[string]Caller{},
 		BadKMSKeys:             map[string]bool{},
 		FullZones:              map[string]bool{},

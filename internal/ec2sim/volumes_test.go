@@ -57,6 +57,8 @@ func TestVolumeTypeLimits(t *testing.T) {
 			{"gp2", 16384, 0, 0, ""}, {"gp2", 10, 100, 0, combination}, {"gp2", 10, 0, 125, combination},
 			{"io1", 4, 200, 0, ""}, {"io1", 4, 201, 0, value}, {"io1", 3, 100, 0, value}, {"io1", 4, 0, 0, combination},
 			{"io2", 256, 256000, 0, ""}, {"io2", 4, 99, 0, value},
+			{"gp3a", 1, 1000, 0, ""}, {"gp3a", 1, 999, 0, value}, {"gp3a", 7, 3501, 0, value}, {"gp3a", 65536, 80000, 2000, ""},
+			{"io2a", 4, 100, 0, ""}, {"io2a", 4, 0, 0, combination}, {"io2a", 4, 4001, 0, value},
 			{"st1", 125, 0, 0, ""}, {"sc1", 124, 0, 0, value}, {"standard", 1025, 0, 0, value}, {"GP3", 1, 0, 0, "UnknownVolumeType"},
 		} {
 			in := &ec2.CreateVolumeInput{AvailabilityZone: new(zoneA), VolumeType: c.kind, Size: &c.gib, ClientToken: new(fmt.Sprint(c))}
@@ -70,6 +72,24 @@ func TestVolumeTypeLimits(t *testing.T) {
 				t.Errorf("%+v: got %q", c, got)
 			}
 		}
+	})
+}
+
+func TestTrimIsFixedForAnAttachment(t *testing.T) {
+	simulate(t, func(t *testing.T, w world) {
+		equal(t, w.describe(must(w.create(gp3("plain")))).TrimOnAttach, "disabled")
+		in := gp3("adaptive")
+		in.VolumeType = "gp3a"
+		id, instance := must(w.create(in)), w.AddInstance(ec2sim.Instance{}).ID
+		time.Sleep(step)
+		ok(t, w.Attach(id, instance, "/dev/sdf"))
+		must(w.ec2.ModifyVolume(t.Context(), &ec2.ModifyVolumeInput{VolumeId: &id, TrimOnAttach: "disabled"}))
+		time.Sleep(step)
+		equal(t, w.describe(id).TrimOnAttach, "disabled")
+		equal(t, w.describe(id).Attachments[0].TrimState, "enabled")
+		ok(t, w.Detach(id, instance))
+		ok(t, w.Attach(id, instance, "/dev/sdf"))
+		equal(t, w.describe(id).Attachments[0].TrimState, "disabled")
 	})
 }
 

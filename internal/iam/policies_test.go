@@ -386,6 +386,18 @@ func TestVerifyPolicyAllowsARunAndOnlyItsInstance(t *testing.T) {
 		wantDenied(t, "hand it to another run", r.tag(id, iam.VerifyTag, "other"))
 		bystander := sim.AddVolume(ec2sim.Volume{}).ID
 		wantDenied(t, "attach a bystander's volume", r.attach(bystander, named, nil))
+		multiAZ := sim.AddVolume(ec2sim.Volume{StandbyZone: "us-east-1b"}).ID
+		must(0, sim.Attach(multiAZ, named, "/dev/sdz"))
+		for _, request := range []ec2.FailoverVolumesInput{{VolumeId: &multiAZ}, {InstanceId: &named}} {
+			request.SourceActiveAvailabilityZone = new(zone)
+			wantDenied(t, "fail a bystander's volume over", errOf(r.ec2.FailoverVolumes(r.ctx(), &request)))
+		}
+		for _, instance := range []string{named, other} {
+			wantDenied(t, "take a bystander's volume into a group", errOf(r.ec2.CreateSnapshots(r.ctx(), &ec2.CreateSnapshotsInput{
+				InstanceSpecification: &types.InstanceSpecification{InstanceId: &instance, ExcludeBootVolume: new(true)},
+				TagSpecifications:     []types.TagSpecification{{ResourceType: types.ResourceTypeSnapshot, Tags: []types.Tag{{Key: new(iam.VerifyTag), Value: new("run")}}}},
+			})))
+		}
 		r.instance = named
 		if err := cmp.Or(r.tag(id, iam.VerifyTag+"-step", "1"), r.live(id)); err != nil {
 			t.Error(err)

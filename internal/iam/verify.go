@@ -14,8 +14,8 @@ const VerifyTag = "ebs.csi.aws.com/verify"
 // verifyActions are those of the controller's actions that a run sends too.
 var verifyActions = []string{
 	"DescribeAvailabilityZones", "DescribeInstanceTypes", "DescribeInstances", "DescribeSnapshots", "DescribeVolumeStatus", "DescribeVolumes",
-	"DescribeVolumesModifications", "AttachVolume", "CopyVolumes", "CreateSnapshot", "CreateTags", "CreateVolume", "DeleteSnapshot", "DeleteVolume",
-	"DetachVolume", "LockSnapshot", "ModifyVolume",
+	"DescribeVolumesModifications", "AttachVolume", "CopyVolumes", "CreateSnapshot", "CreateSnapshots", "CreateTags", "CreateVolume",
+	"DeleteSnapshot", "DeleteVolume", "DetachVolume", "FailoverVolumes", "LockSnapshot", "ModifyVolume",
 }
 
 // Verify describes the runs of `kubectl cleat verify`, in the user's words.

@@ -29,6 +29,7 @@ type verifier struct {
 	ec2          verify.Options
 	cluster      cluster.Options
 	yes, cleanup bool
+	onInstance   bool
 	runID        string
 	wait         time.Duration
 	// logsProgress is set where a progress line cannot be redrawn.
@@ -64,8 +65,11 @@ Exit codes: 0 no problem was found, 1 it could not ask or could not clean up, 3 
 		}),
 	}
 	flags := command.Flags()
-	flags.StringVar(&v.ec2.Instance, "instance", "", "An instance to attach one empty volume to, for the questions on attaching")
+	flags.StringVar(&v.ec2.Instance, "instance", "", "An instance to attach empty volumes to, for the questions on attaching and on group snapshots")
+	flags.StringVar(&v.ec2.SecondInstance, "second-instance", "", "An instance in another zone, to attach a Multi-AZ volume in both")
+	flags.BoolVar(&v.onInstance, "on-instance", false, "This machine is --instance: write to the run's own disks, for the questions on fencing and TRIM")
 	flags.BoolVar(&v.ec2.FillInstance, "fill-instance", false, "Also take all the free attach slots of that instance, for a minute or two")
+	flags.BoolVar(&v.ec2.ExhaustReadLimits, "exhaust-read-limits", false, "Also read until EC2 throttles, three times; the account's other callers feel that for a moment")
 	flags.StringVar(&v.ec2.TerminatedInstance, "terminated-instance", "", "An instance that was terminated in the last hour, to see how EC2 refuses an attach")
 	flags.StringVar(&v.cluster.Class, "storage-class", "", "Also test this StorageClass, in a scratch namespace")
 	flags.StringVar(&v.cluster.SnapshotClass, "snapshot-class", "", "The VolumeSnapshotClass for that test (default: the driver's)")
@@ -87,15 +91,17 @@ func isTerminal(stream any) bool {
 
 func (v *verifier) checkFlags(given func(name string) bool) (err error) {
 	v.cluster.Class, v.runID = cleanName(v.cluster.Class), cleanName(v.runID)
+	ec2Flags := []string{"instance", "fill-instance", "second-instance", "on-instance", "terminated-instance", "exhaust-read-limits"}
 	for _, rule := range []struct {
 		flags   []string
 		allowed bool
 		needs   string
 	}{
-		{[]string{"instance", "fill-instance", "terminated-instance", "storage-class", "output"}, !v.cleanup, "does not go with --cleanup"},
+		{append([]string{"storage-class", "output"}, ec2Flags...), !v.cleanup, "does not go with --cleanup"},
 		{[]string{"run", "wait"}, v.cleanup, "needs --cleanup"},
-		{[]string{"instance", "terminated-instance"}, v.aws.Mode != account.Off, "does not go with --aws=off"},
+		{ec2Flags, v.aws.Mode != account.Off, "does not go with --aws=off"},
 		{[]string{"snapshot-class", "size", "image", "step-timeout"}, v.cluster.Class != "", "needs --storage-class"},
+		{[]string{"on-instance"}, v.ec2.Instance != "" || !v.onInstance, "needs --instance"},
 		// An unset shell variable must not widen a cleanup, or skip a test unnoticed.
 		{[]string{"run"}, v.runID != "", "is empty"},
 		{[]string{"storage-class"}, v.cluster.Class != "", "is empty"},
@@ -111,7 +117,9 @@ func (v *verifier) checkFlags(given func(name string) bool) (err error) {
 	if v.aws.Mode == account.Off && v.cluster.Class == "" && !v.cleanup {
 		return errors.New("with --aws=off there is nothing to verify: add --storage-class")
 	}
-	v.ec2, err = v.ec2.Clean()
+	if v.ec2, err = v.ec2.Clean(); err == nil && v.onInstance {
+		v.ec2.Disks, err = verify.LocalDisks("/dev")
+	}
 	return err
 }
 

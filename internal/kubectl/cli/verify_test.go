@@ -26,7 +26,7 @@ func newVerifyEnv(t *testing.T, denied ...string) *testEnv {
 }
 
 // slowActions serve the questions that take long on the real clock. Package verify tests those.
-var slowActions = []string{"CreateTags", "ModifyVolume", "CreateSnapshot", "CopyVolumes"}
+var slowActions = []string{"CreateTags", "ModifyVolume", "CreateSnapshot", "CopyVolumes", "FailoverVolumes"}
 
 func (env *testEnv) wantNoMutation() {
 	env.t.Helper()
@@ -42,6 +42,9 @@ func TestVerifyRefusesMistypedFlags(t *testing.T) {
 	for flags, want := range map[string]string{
 		"--instance=node-1":                  "not an instance's id",
 		"--fill-instance":                    "--fill-instance needs --instance",
+		"--second-instance=i-0123abcd":       "--second-instance needs --instance",
+		"--on-instance":                      "--on-instance needs --instance",
+		"--aws=off --exhaust-read-limits":    "--exhaust-read-limits does not go with --aws=off",
 		"--aws=off":                          "nothing to verify",
 		"--aws=off --instance=i-0123abcd":    "--instance does not go with --aws=off",
 		"--image=busybox":                    "--image needs --storage-class",
@@ -64,10 +67,11 @@ func TestVerifyCreatesNothingWithoutAYes(t *testing.T) {
 	env := newVerifyEnv(t)
 	id := env.ec2.AddInstance(ec2sim.Instance{Zone: "us-east-1c"}).ID
 	env.runWith(strings.NewReader("yes\n"), "verify", "--instance= "+strings.ToUpper(id)).want(exitFailed,
-		"In us-east-1, as arn:aws:sts::"+ec2sim.Account, "nearly all in us-east-1c", "One attachment to "+id, "costs under",
+		"In us-east-1, as arn:aws:sts::"+ec2sim.Account, "nearly all in us-east-1c", "Attachments to "+id, "costs under",
 		"kubectl cleat verify --cleanup --run=", "nothing was created: there is no terminal to ask on, so pass --yes")
 	env.run("verify", "--yes", "--instance=i-0123abcd").want(exitFailed, "EC2 in us-east-1 does not know i-0123abcd")
 	env.run("verify", "--yes", "--terminated-instance="+id).want(exitFailed, "is running: --terminated-instance needs one that is terminated")
+	env.run("verify", "--yes", "--instance="+id, "--second-instance="+id).want(exitFailed, "must be in another zone")
 	env.run("verify", "--yes", "--storage-class=gp3").want(exitFailed, "no cluster is configured")
 	env.ec2.Update(func(s *ec2sim.Settings) { s.Callers["*"] = ec2sim.Caller{Expired: true} })
 	env.run("verify", "--yes").want(exitFailed, "RequestExpired")

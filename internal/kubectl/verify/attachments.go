@@ -4,15 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"strings"
 	"time"
 
-	"github.com/aws/aws-sdk-go-v2/aws"
-	"github.com/aws/aws-sdk-go-v2/service/ec2"
 	"github.com/aws/aws-sdk-go-v2/service/ec2/types"
-
-	"github.com/cleat/cleat/internal/sleep"
 )
 
 // stuckAfter is when Cleat takes an attach for stuck.
@@ -78,89 +72,15 @@ var attachmentQuestions = []question{
 	},
 }
 
-// freeNames returns device names that the instance did not have, starting with those that drivers take last.
-func (r *run) freeNames() (names []string) {
-	for _, span := range []struct {
-		prefix string
-		last   rune
-	}{{"/dev/xvdc", 'z'}, {"/dev/xvdd", 'x'}} {
-		for letter := span.last; letter >= 'a'; letter-- {
-			names = append(names, span.prefix+string(letter))
-		}
-	}
-	return slices.DeleteFunc(names, func(name string) bool {
-		return slices.ContainsFunc(r.instance.value.BlockDeviceMappings, func(m types.InstanceBlockDeviceMapping) bool {
-			return strings.TrimPrefix(aws.ToString(m.DeviceName), "/dev/") == strings.TrimPrefix(name, "/dev/")
-		})
-	})
-}
-
-func (r *run) attach(ctx context.Context, id, instance, device string) (exchange, error) {
-	attached, err := mutate(ctx, r.client, "AttachVolume", r.ec2.AttachVolume, &ec2.AttachVolumeInput{VolumeId: &id, InstanceId: &instance, Device: &device})
-	return attached.exchange, err
-}
-
-func (r *run) detach(ctx context.Context, id string, dryRun bool) (exchange, error) {
-	request := &ec2.DetachVolumeInput{VolumeId: &id, InstanceId: &r.options.Instance}
-	if dryRun {
-		request.DryRun = &dryRun
-	}
-	detached, err := mutate(ctx, r.client, "DetachVolume", r.ec2.DetachVolume, request)
-	return detached.exchange, err
-}
-
-func nameTaken(err error) bool {
-	return (hasCode(err, "InvalidParameterValue") && says(err, "already in use")) || hasCode(err, "InvalidDevice.InUse")
-}
-
-// attachmentState is empty if the read shows no attachment.
-func attachmentState(o observation[types.Volume], id string) types.VolumeAttachmentState {
-	if v, _ := findVolume(o, id); len(v.Attachments) > 0 {
-		return v.Attachments[0].State
-	}
-	return ""
-}
-
-// attachment is a volume on the user's instance.
-type attachment struct {
-	id, device string
-	// shown is when a read showed it attached, and took is how long that was after the request.
-	shown time.Time
-	took  time.Duration
-}
-
-var attachedVolume = once(func(ctx context.Context, r *run) (a attachment, err error) {
+var attachedVolume = once(func(ctx context.Context, r *run) (attachment, error) {
 	if r.instance.err != nil {
-		return a, r.instance.err
+		return attachment{}, r.instance.err
 	}
-	if a.id, err = r.volume(ctx, forAttaching); err != nil {
-		return a, err
-	}
-	if _, err := r.detach(ctx, a.id, true); allowed(err) != nil {
-		return a, err
-	}
-	var sent exchange
-	err = errors.New("the instance has no free device name")
-	for _, a.device = range r.freeNames() {
-		if sent, err = r.attach(ctx, a.id, r.options.Instance, a.device); !nameTaken(err) {
-			break
-		}
-	}
+	id, err := r.volume(ctx, forAttaching)
 	if err != nil {
-		return a, err
+		return attachment{}, err
 	}
-	o, err := r.volumes.await(ctx, sent.answered, func(o observation[types.Volume]) phase {
-		switch attachmentState(o, a.id) {
-		case "":
-			return notShown
-		case types.VolumeAttachmentStateAttached:
-			return finished
-		default:
-			return underWay
-		}
-	})
-	a.shown, a.took = o.answered, o.sent.Sub(sent.answered)
-	return a, err
+	return r.attachAndAwait(ctx, id, r.instance.value)
 })
 
 func askAttachTime(ctx context.Context, r *run) (answer, error) {
@@ -181,7 +101,7 @@ func whileAttached(ask func(context.Context, *run, attachment) (answer, error)) 
 
 var attachAgain = whileAttached(func(ctx context.Context, r *run, a attachment) (answer, error) {
 	// Cleat may have picked another name by then. The last is the least likely to be the first's.
-	names := r.freeNames()
+	names := freeNames(r.instance.value)
 	_, err := r.attach(ctx, a.id, r.options.Instance, names[len(names)-1])
 	return codeAnswer(err, hasCode(err, codeVolumeInUse, codeWrongState))
 })
@@ -221,29 +141,16 @@ var detachedVolume = once(func(ctx context.Context, r *run) (d detachment, err e
 	if deleted, _ := deleteAttached(ctx, r); deleted.value == accepted {
 		return d, errors.New("EC2 deleted the attached volume")
 	}
-	// A read from before the attach would pass for one from after the detach.
-	if err := sleep.For(ctx, time.Until(a.shown.Add(r.lagBound(ctx)))); err != nil {
-		return d, err
-	}
 	d.id = a.id
-	sent, err := r.detach(ctx, d.id, false)
+	sent, err := r.startDetach(ctx, a)
 	if err != nil {
 		return d, err
 	}
-	_, d.repeated = r.detach(ctx, d.id, false)
-	free, err := r.volumes.await(ctx, sent.answered, func(o observation[types.Volume]) phase {
-		switch attachmentState(o, d.id) {
-		case types.VolumeAttachmentStateAttached, types.VolumeAttachmentStateAttaching:
-			return notShown
-		case "", types.VolumeAttachmentStateDetached:
-			return finished
-		default:
-			return underWay
-		}
-	})
+	_, d.repeated = r.detachFrom(ctx, d.id, a.instance, false)
+	free, err := r.awaitDetached(ctx, a, sent.answered)
 	d.took = free.sent.Sub(sent.answered)
-	for o := free; err == nil && attachmentState(o, d.id) != "" && d.lingered < time.Minute; o, err = r.volumes.next(ctx) {
-		if attachmentState(o, d.id) == types.VolumeAttachmentStateDetached {
+	for o := free; err == nil && attachmentState(o, d.id, a.instance) != "" && d.lingered < time.Minute; o, err = r.volumes.next(ctx, d.id) {
+		if attachmentState(o, d.id, a.instance) == types.VolumeAttachmentStateDetached {
 			d.lingered = o.answered.Sub(free.sent)
 		}
 	}
@@ -286,7 +193,7 @@ func askDetachDetached(ctx context.Context, r *run) (answer, error) {
 	if err != nil {
 		return answer{}, err
 	}
-	_, err = r.detach(ctx, d.id, false)
+	_, err = r.detachFrom(ctx, d.id, r.options.Instance, false)
 	return codeAnswer(err, provesDetached(err))
 }
 

@@ -226,7 +226,7 @@ func (c *client) record(action string, e exchange, err error) {
 	switch {
 	case hasCode(err, throttleCodes...):
 		c.throttled++
-	case err != nil:
+	case err != nil, action == "FailoverVolumes": // Its reply may wait for the work.
 	case isRead(action):
 		c.readTimes = append(c.readTimes, took)
 	default:

@@ -31,7 +31,7 @@ const (
 // Leftover is a volume or a snapshot that a run made.
 type Leftover struct {
 	ID, Run, State string
-	attaching      bool
+	attachments    []types.VolumeAttachment
 }
 
 // list reads what has the tag of one of the runs, or of any run if there are none. It checks each tag itself.
@@ -51,8 +51,7 @@ func (c *client) list(ctx context.Context, runs []string) (found []Leftover, err
 		return nil, err
 	}
 	for _, v := range volumes.items {
-		attaching := slices.ContainsFunc(v.Attachments, func(a types.VolumeAttachment) bool { return a.State == types.VolumeAttachmentStateAttaching })
-		add(Leftover{ID: aws.ToString(v.VolumeId), State: string(v.State), attaching: attaching}, v.Tags)
+		add(Leftover{ID: aws.ToString(v.VolumeId), State: string(v.State), attachments: v.Attachments}, v.Tags)
 	}
 	// A run takes no snapshot with credentials that cannot list them.
 	snapshots, err := c.readSnapshots(ctx, filters)
@@ -154,7 +153,7 @@ func (s *sweep) run(ctx context.Context) error {
 		trying := false
 		for _, r := range s.left() {
 			l, isShown := shown[r.id]
-			s.remove(bounded, r, l.attaching)
+			s.remove(bounded, r, l.attachments)
 			// A policy that goes by tags denies the delete of what is gone, and so has none.
 			missing := hasCode(r.err, codeNoVolume, codeNoSnapshot) || (hasCode(r.err, codeUnauthorized) && listErr == nil && !isShown)
 			r.removed = r.removed || (missing && asked.After(r.knownBy))
@@ -201,7 +200,7 @@ func (s *sweep) left() []*resource {
 }
 
 // remove makes one try. If the resource is attached or locked it undoes that, for the next try.
-func (s *sweep) remove(ctx context.Context, r *resource, attaching bool) {
+func (s *sweep) remove(ctx context.Context, r *resource, shown []types.VolumeAttachment) {
 	if r.firstTry.IsZero() {
 		r.firstTry = time.Now()
 	}
@@ -209,7 +208,7 @@ func (s *sweep) remove(ctx context.Context, r *resource, attaching bool) {
 	if isVolume(r.id) {
 		_, err = call(ctx, s.client, "DeleteVolume", s.ec2.DeleteVolume, &ec2.DeleteVolumeInput{VolumeId: &r.id})
 		if hasCode(err, codeVolumeInUse) {
-			s.detach(ctx, r, attaching)
+			s.detach(ctx, r, shown)
 		}
 	} else {
 		_, err = call(ctx, s.client, "DeleteSnapshot", s.ec2.DeleteSnapshot, &ec2.DeleteSnapshotInput{SnapshotId: &r.id})
@@ -226,10 +225,21 @@ func (s *sweep) remove(ctx context.Context, r *resource, attaching bool) {
 }
 
 // detach forces only an attach that is stuck, since nothing can have used such a volume. The next delete shows the outcome.
-func (s *sweep) detach(ctx context.Context, r *resource, attaching bool) {
-	_, err := call(ctx, s.client, "DetachVolume", s.ec2.DetachVolume, &ec2.DetachVolumeInput{VolumeId: &r.id})
-	if hasCode(err, codeWrongState) && attaching && time.Since(r.firstTry) > insistFor {
-		_, _ = call(ctx, s.client, "DetachVolume", s.ec2.DetachVolume, &ec2.DetachVolumeInput{VolumeId: &r.id, Force: new(true)})
+func (s *sweep) detach(ctx context.Context, r *resource, shown []types.VolumeAttachment) {
+	// A read can be stale, so the instance is named only where EC2 needs it: for a volume with several.
+	attachments := shown
+	if len(shown) < 2 {
+		attachments = []types.VolumeAttachment{{}}
+	}
+	attaching := slices.ContainsFunc(shown, func(a types.VolumeAttachment) bool { return a.State == types.VolumeAttachmentStateAttaching })
+	for _, a := range attachments {
+		request := ec2.DetachVolumeInput{VolumeId: &r.id, InstanceId: a.InstanceId}
+		_, err := call(ctx, s.client, "DetachVolume", s.ec2.DetachVolume, &request)
+		stuck := attaching && (a.InstanceId == nil || a.State == types.VolumeAttachmentStateAttaching)
+		if hasCode(err, codeWrongState) && stuck && time.Since(r.firstTry) > insistFor {
+			request.Force = new(true)
+			_, _ = call(ctx, s.client, "DetachVolume", s.ec2.DetachVolume, &request)
+		}
 	}
 }
 

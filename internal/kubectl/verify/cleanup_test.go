@@ -53,8 +53,9 @@ func atEachStep(t *testing.T, test func(t *testing.T, w *world, arm func(ec2sim.
 					return strikes
 				})
 				w.wantNothingLeft()
-				if struck = steps.Load() >= n; !struck && n < fewestSteps {
-					t.Errorf("a run has only %d steps", n)
+				struck = steps.Load() >= n
+				if groups, failovers := w.applied("CreateSnapshots"), w.applied("FailoverVolumes"); !struck && (n < fewestSteps || groups == 0 || failovers == 0) {
+					t.Errorf("a run has only %d steps, with %d groups and %d failovers", n, groups, failovers)
 				}
 			})
 		})
@@ -158,10 +159,12 @@ func TestAFaultIsNoFinding(t *testing.T) {
 func TestStalledWorkEndsWithinTenMinutes(t *testing.T) {
 	for work, question := range map[ec2sim.Work]string{
 		ec2sim.WorkCreate: "create-time", ec2sim.WorkAttach: "attach-time", ec2sim.WorkOptimize: "modification-rate", ec2sim.WorkSnapshot: "snapshot-time",
+		ec2sim.WorkFailover: "failover-time",
 	} {
 		t.Run(string(work), func(t *testing.T) {
 			simulate(t, func(t *testing.T, w *world) {
 				w.Update(func(s *ec2sim.Settings) { s.Quirks.StrictDetach = true })
+				w.enforceOwnPolicy()
 				w.Stall(work, "")
 				began := time.Now()
 				outcome := w.plan().Run(t.Context(), quiet)
@@ -179,6 +182,7 @@ func TestStalledWorkEndsWithinTenMinutes(t *testing.T) {
 func TestAVolumeInUseIsNamedAndNotForced(t *testing.T) {
 	simulate(t, func(t *testing.T, w *world) {
 		w.Update(func(s *ec2sim.Settings) { s.Quirks.StrictDetach = true })
+		w.only = []string{"detach-time"}
 		release := w.Stall(ec2sim.WorkDetach, "")
 		plan := w.plan()
 		err := plan.Run(t.Context(), quiet).CleanupFailure

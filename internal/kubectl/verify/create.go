@@ -144,7 +144,7 @@ const askTokenAfter = 30 * time.Second
 func (r *run) awaitAvailable(ctx context.Context, v newVolume) (newVolume, error) {
 	var shown types.Volume
 	for askedToken := false; ; askedToken = true {
-		o, err := r.volumes.await(ctx, v.answered, func(o observation[types.Volume]) phase {
+		o, err := r.volumes.await(ctx, v.id, v.answered, func(o observation[types.Volume]) phase {
 			var found bool
 			switch shown, found = findVolume(o, v.id); {
 			case !found && !askedToken && time.Since(v.answered) > askTokenAfter:

@@ -18,11 +18,12 @@ func askOverLimit(ctx context.Context, r *run) (answer, error) {
 	if _, err := detachedVolume(ctx, r); err != nil {
 		return answer{}, err
 	}
+	_, _ = groupSnapshots(ctx, r) // It is the last to need a slot.
 	volumes, err := r.createMany(ctx, r.freeSlots.value+1)
 	if err != nil {
 		return answer{}, err
 	}
-	names := r.freeNames()
+	names := freeNames(r.instance.value)
 	for attached := 0; attached < len(volumes); names = names[1:] {
 		if len(names) == 0 {
 			return answer{}, errors.New("the instance ran out of device names")
@@ -48,14 +49,18 @@ func (r *run) slotsTaken(attached int) string {
 
 // awaitOverLimit sees what becomes of attaches that EC2 has all accepted.
 func (r *run) awaitOverLimit(ctx context.Context, volumes []newVolume) (answer, error) {
+	var ids []string
+	for _, v := range volumes {
+		ids = append(ids, v.id)
+	}
 	stuck := time.Now().Add(stuckAfter + r.lagBound(ctx))
 	for {
-		o, err := r.volumes.next(ctx)
+		o, err := r.volumes.next(ctx, ids...)
 		if err != nil {
 			return answer{}, err
 		}
 		waiting := len(slices.DeleteFunc(slices.Clone(volumes), func(v newVolume) bool {
-			return attachmentState(o, v.id) == types.VolumeAttachmentStateAttached
+			return attachmentState(o, v.id, r.options.Instance) == types.VolumeAttachmentStateAttached
 		}))
 		switch {
 		case waiting == 0:

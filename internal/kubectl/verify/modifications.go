@@ -119,7 +119,7 @@ func (r *run) followGrowth(ctx context.Context, id string, size int32, sent time
 	var newSizeShown time.Time
 	readSize := func() {
 		// A read that fails only leaves new-values-early with less to go by.
-		o, _ := r.volumes.next(ctx)
+		o, _ := r.volumes.next(ctx, id)
 		if v, found := findVolume(o, id); found && aws.ToInt32(v.Size) < size {
 			g.oldSize = o.sent.Sub(sent)
 		} else if found && newSizeShown.IsZero() {
@@ -128,7 +128,7 @@ func (r *run) followGrowth(ctx context.Context, id string, size int32, sent time
 	}
 	readSize()
 	var state types.VolumeModificationState
-	_, err = r.modifications.await(ctx, sent, func(o observation[types.VolumeModification]) phase {
+	_, err = r.modifications.await(ctx, id, sent, func(o observation[types.VolumeModification]) phase {
 		records := modificationsOf(o, id)
 		i := slices.IndexFunc(records, func(m types.VolumeModification) bool { return aws.ToInt32(m.TargetSize) == size })
 		if i < 0 {

@@ -26,7 +26,7 @@ const (
 	// runTag is on everything that a run creates, with the run's id. The keys of its other tags start with it.
 	runTag = iam.VerifyTag
 	// mostVolumes is reached only if EC2 accepts every create that it should refuse.
-	mostVolumes   = 20
+	mostVolumes   = 30
 	mostFreeSlots = 40
 )
 
@@ -36,19 +36,28 @@ type Options struct {
 	// FillInstance allows taking all the free attach slots of Instance.
 	FillInstance       bool
 	TerminatedInstance string
+	// SecondInstance is in another zone than Instance.
+	SecondInstance string
+	// Disks, if set, are those of Instance.
+	Disks Disks
+	// ExhaustReadLimits allows bursts of reads that EC2 throttles.
+	ExhaustReadLimits bool
 }
 
 var instanceID = regexp.MustCompile(`^i-([0-9a-f]{8}|[0-9a-f]{17})$`)
 
 // Clean returns the options without capitals and surrounding spaces, or what is wrong with them.
 func (o Options) Clean() (Options, error) {
-	for _, id := range []*string{&o.Instance, &o.TerminatedInstance} {
+	for _, id := range []*string{&o.Instance, &o.TerminatedInstance, &o.SecondInstance} {
 		if *id = strings.ToLower(strings.TrimSpace(*id)); *id != "" && !instanceID.MatchString(*id) {
 			return o, fmt.Errorf("%.60q is not an instance's id, such as i-0123456789abcdef0", *id)
 		}
 	}
 	if o.FillInstance && o.Instance == "" {
 		return o, errors.New("--fill-instance needs --instance")
+	}
+	if o.SecondInstance != "" && o.Instance == "" {
+		return o, errors.New("--second-instance needs --instance")
 	}
 	return o, nil
 }
@@ -79,12 +88,13 @@ type Plan struct {
 	RunID string
 
 	*client
-	options Options
-	zone    string
+	options   Options
+	questions []question
+	zone      string
 	// Each of these has the reason why it is missing, if it is.
-	otherZone            lookup[string]
-	instance, terminated lookup[types.Instance]
-	freeSlots            lookup[int]
+	otherZone, thirdZone         lookup[string]
+	instance, second, terminated lookup[types.Instance]
+	freeSlots                    lookup[int]
 }
 
 type lookup[T any] struct {
@@ -94,12 +104,13 @@ type lookup[T any] struct {
 
 // NewPlan only reads. A missing permission is not an error: the questions that need it are not asked.
 func NewPlan(ctx context.Context, api *ec2.Client, o Options) (*Plan, error) {
-	p := &Plan{client: newClient(api), options: o}
+	p := &Plan{client: newClient(api), options: o, questions: allQuestions()}
 	zones, zonesErr := p.readZones(ctx)
 	p.instance.value, p.instance.err = p.readInstance(ctx, "--instance", o.Instance, types.InstanceStateNameRunning, types.InstanceStateNameStopped)
 	p.terminated.value, p.terminated.err = p.readInstance(ctx, "--terminated-instance", o.TerminatedInstance, types.InstanceStateNameTerminated)
+	p.second.value, p.second.err = p.readInstance(ctx, "--second-instance", o.SecondInstance, types.InstanceStateNameRunning, types.InstanceStateNameStopped)
 	p.freeSlots.value, p.freeSlots.err = p.countFreeSlots(ctx)
-	for _, err := range []error{zonesErr, p.instance.err, p.terminated.err, p.freeSlots.err} {
+	for _, err := range []error{zonesErr, p.instance.err, p.second.err, p.terminated.err, p.freeSlots.err} {
 		if _, skipped := errors.AsType[*notAsked](err); err != nil && !skipped && !hasCode(err, codeUnauthorized) {
 			return nil, err
 		}
@@ -108,13 +119,22 @@ func NewPlan(ctx context.Context, api *ec2.Client, o Options) (*Plan, error) {
 		zones = []string{api.Options().Region + "a"}
 	}
 	p.zone = cmp.Or(zoneOf(p.instance.value), zones[0])
-	if others := slices.DeleteFunc(zones, func(zone string) bool { return zone == p.zone }); len(others) > 0 && zonesErr == nil {
-		p.otherZone.value = others[0]
-	} else {
-		p.otherZone.err = cmp.Or(zonesErr, error(&notAsked{reason: "the region has one zone"}))
+	if zoneOf(p.second.value) == p.zone {
+		return nil, fmt.Errorf("--second-instance must be in another zone than --instance, and both are in %s", p.zone)
 	}
+	p.otherZone = pickZone(append([]string{zoneOf(p.second.value)}, zones...), zonesErr, "the region has one zone", p.zone)
+	p.thirdZone = pickZone(zones, zonesErr, "the region has no third zone", p.zone, p.otherZone.value)
 	p.RunID = NewRunID(p.now())
 	return p, nil
+}
+
+// pickZone returns the first zone that is not taken.
+func pickZone(zones []string, err error, ifNone string, taken ...string) lookup[string] {
+	i := slices.IndexFunc(zones, func(zone string) bool { return zone != "" && !slices.Contains(taken, zone) })
+	if i < 0 || err != nil {
+		return lookup[string]{err: cmp.Or(err, error(&notAsked{reason: ifNone}))}
+	}
+	return lookup[string]{value: zones[i]}
 }
 
 func zoneOf(instance types.Instance) string {
@@ -183,12 +203,23 @@ func (p *Plan) countFreeSlots(ctx context.Context) (int, error) {
 // Creates says what the run will make and do.
 func (p *Plan) Creates() []string {
 	lines := []string{
-		fmt.Sprintf("Up to %d encrypted volumes, nearly all in %s: gp3 of 1 to 6 GiB, and for a moment one gp2 of %d GiB. Up to two are clones, of the five at a time that a region allows.",
+		fmt.Sprintf("Up to %d encrypted volumes, nearly all in %s: of 1 to 6 GiB and mostly gp3, and for a moment one gp2 of %d GiB. "+
+			"Up to two are clones, of the five at a time that a region allows. Up to six are Multi-AZ.",
 			mostVolumes, p.zone, convertedGiB),
-		"Up to two snapshots. One gets a governance lock for some seconds, if a dry run shows that it can be unlocked.",
+		"Up to five snapshots. One gets a governance lock for some seconds, if a dry run shows that it can be unlocked.",
 	}
 	if p.instance.err == nil {
-		lines = append(lines, fmt.Sprintf("One attachment to %s, which takes one of its slots for about a minute. Nothing is mounted or written.", p.options.Instance))
+		lines = append(lines, fmt.Sprintf("Attachments to %s, which take up to three of its slots for a few minutes. Nothing is mounted.", p.options.Instance),
+			"Group snapshots of the run's volume there, if dry runs show that these credentials cannot snapshot yours.")
+	}
+	if p.options.ExhaustReadLimits {
+		lines = append(lines, fmt.Sprintf("Three bursts of up to %d reads. Each gets the region's other readers in this account throttled for a second or so.", longestBurst))
+	}
+	if p.options.Disks != nil {
+		lines = append(lines, "Writes of 4 MiB at most, from this machine to two of those volumes.")
+	}
+	if p.second.err == nil {
+		lines = append(lines, fmt.Sprintf("One attachment to %s, for some seconds.", p.options.SecondInstance))
 	}
 	if p.freeSlots.err == nil {
 		lines = append(lines, fmt.Sprintf("%d more volumes of 1 GiB, attached to %s until it is full. Meanwhile nothing else can attach to it.", p.freeSlots.value+1, p.options.Instance))
@@ -202,5 +233,5 @@ func (p *Plan) Creates() []string {
 // Terms says what the run keeps to, and what it costs.
 func (p *Plan) Terms() string {
 	return fmt.Sprintf("Each volume and snapshot has the tag %s=%s, and nothing without it is changed. "+
-		"At us-east-1's prices the run costs under $0.05, and what a killed run leaves under $1.50 a day. It takes from one to about ten minutes.", runTag, p.RunID)
+		"At us-east-1's prices for gp3 the run costs under $0.05, and what a killed run leaves under $1.50 a day. It takes from two to about ten minutes.", runTag, p.RunID)
 }

@@ -22,7 +22,7 @@ type question struct {
 	id, area      string
 	asks, assumes string
 	ask           step[answer]
-	// last is set if the answer sums up what the other questions saw.
+	// last is set if the answer sums up what the other questions saw, or if asking would disturb them.
 	last    bool
 	follows consequences
 }
@@ -35,6 +35,8 @@ func allQuestions() (all []question) {
 	}{
 		{"Reads", readQuestions}, {"Requests", requestQuestions}, {"Volumes", volumeQuestions},
 		{"Modifications", modificationQuestions}, {"Snapshots and clones", snapshotQuestions}, {"Attachments", attachmentQuestions},
+		{"Multi-AZ", slices.Concat(failoverQuestions, standbyQuestions)}, {"Adaptive types and TRIM", trimQuestions},
+		{"Volume status", statusQuestions}, {"Group snapshots", groupQuestions},
 	} {
 		for _, q := range area.questions {
 			q.area = area.name

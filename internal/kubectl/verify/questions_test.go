@@ -22,7 +22,7 @@ import (
 	"github.com/cleat/cleat/pkg/cloud"
 )
 
-var unsafeQuestions = []string{"bucket-per-category", "ids-are-unfiltered"}
+var unsafeQuestions = []string{"bucket-per-category", "ids-are-unfiltered", "unasked-failover"}
 
 // flip is one of the simulator's unknowns, with the answers to its question before and after it is set to value.
 type flip struct {
@@ -49,6 +49,35 @@ var flips = map[string]flip{
 	"NotRunningCode":                {"IncorrectInstanceState", "not-running", "IncorrectState", "IncorrectInstanceState", report.OK},
 	"LockedSnapshotCode":            {"OperationNotPermitted", "locked-snapshot", "SnapshotLocked", "OperationNotPermitted", report.OK},
 	"SecondCopyCode":                {"IncorrectState", "second-clone", "CopyVolumesLimitExceeded", "IncorrectState", report.Warning},
+
+	"StandbyAttachRefused":   {true, "standby-attach-refused", no, yes, report.OK},
+	"AttachesInOneZone":      {true, "attaches-in-one-zone", no, yes, report.Warning},
+	"StandbyTakesIO":         {true, "standby-takes-io", no, yes, report.Warning},
+	"FailoverDoesNotFence":   {true, "failover-does-not-fence", no, yes, report.Warning},
+	"FailoverRepliesLate":    {true, "failover-replies-late", no, yes, report.OK},
+	"FailoverShownEarly":     {true, "failover-shown-early", no, yes, report.Warning},
+	"AttachFailsOver":        {true, "attach-fails-over", no, yes, report.OK},
+	"FailsOverUnaskedAfter":  {time.Minute, "unasked-failover", "", "", report.NotAsked},
+	"ConvertsToMultiAZ":      {true, "converts-to-multi-az", no, yes, report.OK},
+	"WrongSourceCode":        {"InvalidZone.NotActive", "wrong-source", "InvalidParameterValue", "InvalidZone.NotActive", report.OK},
+	"NotReadyCode":           {"FailoverNotReady", "standby-not-ready", "IncorrectState", "FailoverNotReady", report.OK},
+	"FailingOverCode":        {"FailoverInProgress", "failing-over", "IncorrectState", "FailoverInProgress", report.OK},
+	"GP3aIOPSPerGiB":         {80_000, "gp3a-iops-per-gib", "500", "80000", report.OK},
+	"IO2aIOPSPerGiB":         {500, "io2a-iops-per-gib", "1000", "500", report.Warning},
+	"TrimChangeIsFree":       {true, "trim-change-is-free", no, yes, report.OK},
+	"TrimmedReadsNoise":      {true, "trimmed-reads", "zeros", "noise", report.OK},
+	"ExcludesOnlyAttached":   {true, "excludes-only-attached", no, yes, report.OK},
+	"AuthorizesExcluded":     {true, "authorizes-excluded", no, yes, report.Warning},
+	"GroupsTakeOnlyAttached": {true, "groups-take-only-attached", no, yes, report.OK},
+	"DeletedPendingLingers":  {true, "deleted-pending-lingers", no, yes, report.OK},
+}
+
+// spelledOut gives the quirks whose zero stands for a default that default, as a report does.
+func spelledOut(q ec2sim.Quirks) ec2sim.Quirks {
+	q.SecondCopyCode, q.WrongSourceCode = cmp.Or(q.SecondCopyCode, "CopyVolumesLimitExceeded"), cmp.Or(q.WrongSourceCode, "InvalidParameterValue")
+	q.NotReadyCode, q.FailingOverCode = cmp.Or(q.NotReadyCode, "IncorrectState"), cmp.Or(q.FailingOverCode, "IncorrectState")
+	q.GP3aIOPSPerGiB, q.IO2aIOPSPerGiB = cmp.Or(q.GP3aIOPSPerGiB, 500), cmp.Or(q.IO2aIOPSPerGiB, 1000)
+	return q
 }
 
 // askEverything lets a run ask all that can be asked, under a lag that StaleMutations can show in.
@@ -56,6 +85,7 @@ func (w *world) askEverything() {
 	w.options.FillInstance = true
 	w.Update(func(s *ec2sim.Settings) {
 		s.Staleness, s.Latency.Modify = ec2sim.Fixed(700*time.Millisecond), ec2sim.Fixed(5*time.Second)
+		s.Latency.Attach, s.Latency.Failover, s.Latency.Snapshot = s.Latency.Modify, s.Latency.Modify, s.Latency.Modify.Scale(2)
 	})
 }
 
@@ -74,14 +104,17 @@ func TestAnAccountThatBehavesAsAssumed(t *testing.T) {
 			}
 		}
 		for _, flip := range flips {
-			f.want(flip.question, report.OK, flip.before)
+			if flip.result != report.NotAsked {
+				f.want(flip.question, report.OK, flip.before)
+			}
 		}
 		f.want("modification-allowance", report.OK, "4")
 		f.want("reads-go-backwards", report.OK, no)
 		f.want("clock-skew", report.OK, "0")
+		f.want("multi-az-types", report.OK, "gp3,gp3a,io2,io2a")
 
 		calls := w.Calls()
-		if took := calls[len(calls)-1].End.Sub(began); took > 3*time.Minute {
+		if took := calls[len(calls)-1].End.Sub(began); took > 4*time.Minute {
 			t.Errorf("the run took %s", took)
 		}
 		if made, planned := w.applied("CreateVolume")+w.applied("CopyVolumes"), mostVolumes+8; made > planned {
@@ -100,19 +133,21 @@ func TestEachQuirkShowsInTheReport(t *testing.T) {
 			}
 			simulate(t, func(t *testing.T, w *world) {
 				w.askEverything()
+				w.enforceOwnPolicy()
 				var set ec2sim.Quirks
 				w.Update(func(s *ec2sim.Settings) {
-					s.Quirks.SecondCopyCode = "CopyVolumesLimitExceeded"
 					reflect.ValueOf(&s.Quirks).Elem().FieldByIndex(field.Index).Set(reflect.ValueOf(flip.value))
-					set = s.Quirks
+					set = spelledOut(s.Quirks)
 				})
 				f := w.verify()
 				f.want(flip.question, flip.result, flip.after)
 
 				// The report gives a new simulator this quirk, and no other.
-				got := f.settings().Quirks
+				got := spelledOut(f.settings().Quirks)
 				got.DetachedLingers = got.DetachedLingers.Round(5 * time.Second)
-				set.ShortPages = set.ShortPages || set.PagesBeforeFilters // which makes pages short too
+				set.ShortPages = set.ShortPages || set.PagesBeforeFilters                 // which makes pages short too
+				set.FailoverDoesNotFence = set.FailoverDoesNotFence || set.StandbyTakesIO // which the old writer then is
+				set.FailsOverUnaskedAfter = 0                                             // which no run can show
 				if got != set {
 					t.Errorf("the report gives the quirks\n%+v, want\n%+v", got, set)
 				}
@@ -128,15 +163,16 @@ func TestEachThrottleSettingHasAQuestion(t *testing.T) {
 		result   report.Result
 		answer   string
 	}{
-		"Off":              {func(t *ec2sim.Throttle) { t.Scale, t.Off = 0.03, true }, "throttling", report.OK, no},
-		"Scale":            {func(t *ec2sim.Throttle) { t.Scale = 0.03 }, "throttling", report.Warning, yes},
-		"Neighbour":        {func(t *ec2sim.Throttle) { t.Neighbour = 0.95 }, "throttling", report.Warning, yes},
-		"Buckets":          {func(t *ec2sim.Throttle) { t.Buckets["CreateVolume"] = ec2sim.Bucket{Burst: 1, Refill: 0.2} }, "throttling", report.Warning, yes},
-		"PerCategory":      {func(t *ec2sim.Throttle) { t.PerCategory = true }, "bucket-per-category", report.NotAsked, ""},
-		"IDsAreUnfiltered": {func(t *ec2sim.Throttle) { t.IDsAreUnfiltered = true }, "ids-are-unfiltered", report.NotAsked, ""},
+		"Off":       {func(t *ec2sim.Throttle) { t.Scale, t.Off = 0.03, true }, "throttling", report.OK, no},
+		"Scale":     {func(t *ec2sim.Throttle) { t.Scale = 0.03 }, "throttling", report.Warning, yes},
+		"Neighbour": {func(t *ec2sim.Throttle) { t.Neighbour = 0.95 }, "throttling", report.Warning, yes},
+		"Buckets":   {func(t *ec2sim.Throttle) { t.Buckets["CreateVolume"] = ec2sim.Bucket{Burst: 1, Refill: 0.2} }, "throttling", report.Warning, yes},
 	}
 	for field := range reflect.TypeFor[ec2sim.Throttle]().Fields() {
 		t.Run(field.Name, func(t *testing.T) {
+			if field.Name == "PerCategory" || field.Name == "IDsAreUnfiltered" {
+				return // TestBurstsShowHowReadsShareLimits has these.
+			}
 			test, ok := tests[field.Name]
 			if !ok {
 				t.Fatal("this setting of the simulator has no question")
@@ -384,6 +420,8 @@ func TestAMissingPermissionGivesNotAsked(t *testing.T) {
 		"DescribeVolumes":              {"create-time", "CreateVolume"},
 		"DescribeVolumesModifications": {"modify-time", ""},
 		"DetachVolume":                 {"detach-time", "AttachVolume"},
+		"CreateSnapshots":              {"excludes-only-attached", ""},
+		"FailoverVolumes":              {"failover-time", ""},
 		"LockSnapshot":                 {"locked-snapshot", ""},
 		"ModifyVolume":                 {"modification-rate", ""},
 		"UnlockSnapshot":               {"locked-snapshot", "LockSnapshot"},

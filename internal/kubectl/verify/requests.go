@@ -50,16 +50,12 @@ var requestQuestions = []question{
 	},
 	{
 		id: "bucket-per-category", asks: "Do the actions of a category share one request limit?",
-		assumes: "They may. Cleat slows down when EC2 refuses.", ask: wouldDrainBucket,
+		assumes: "They may. Cleat slows down when EC2 refuses.", ask: askPerCategory, last: true, follows: eitherWay,
 	},
 	{
 		id: "ids-are-unfiltered", asks: "Does a read with only ids count against the smaller limit of unfiltered reads?",
-		assumes: "It may. Cleat reads volumes, snapshots and instances by filter.", ask: wouldDrainBucket,
+		assumes: "It may. Cleat reads volumes, snapshots and instances by filter.", ask: askIDsUnfiltered, last: true, follows: eitherWay,
 	},
-}
-
-func wouldDrainBucket(context.Context, *run) (answer, error) {
-	return answer{}, &notAsked{"only using up a request limit would show it, and that would throttle the whole account", "Cleat is right either way."}
 }
 
 func requestTimes(times []time.Duration) (answer, error) {
@@ -145,7 +141,7 @@ func askLateEffect(ctx context.Context, r *run) (answer, error) {
 		if lag, _ := r.lag.get(); time.Since(began) > lateEffectWatch+lag {
 			break
 		}
-		o, err := r.volumes.next(ctx)
+		o, err := r.volumes.next(ctx, id)
 		if err != nil {
 			return answer{}, err
 		}

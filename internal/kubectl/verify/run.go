@@ -30,6 +30,8 @@ type run struct {
 	modifications *poller[types.VolumeModification]
 	// steps holds the result of each shared step. See once.
 	steps sync.Map
+	// triedNames holds each instance and device name that an attach has used.
+	triedNames sync.Map
 }
 
 // Outcome is how a run ended.
@@ -45,13 +47,13 @@ type Outcome struct {
 // Run asks every question and then removes what it made, also if ctx ends.
 func (p *Plan) Run(ctx context.Context, progress Progress) (o Outcome) {
 	r := &run{Plan: p, created: newInventory()}
-	r.volumes = newPoller(&r.lag, func(ctx context.Context) (observation[types.Volume], error) {
-		return r.readVolumes(ctx, filter("volume-id", r.created.volumeIDs()...))
+	r.volumes = newPoller(&r.lag, func(ctx context.Context, ids []string) (observation[types.Volume], error) {
+		return r.readVolumes(ctx, filter("volume-id", ids...))
 	})
-	r.modifications = newPoller(&r.lag, func(ctx context.Context) (observation[types.VolumeModification], error) {
-		return r.readModifications(ctx, filter("volume-id", r.created.volumeIDs()...))
+	r.modifications = newPoller(&r.lag, func(ctx context.Context, ids []string) (observation[types.VolumeModification], error) {
+		return r.readModifications(ctx, filter("volume-id", ids...))
 	})
-	r.snapshots = newPoller(&r.lag, func(ctx context.Context) (observation[types.Snapshot], error) {
+	r.snapshots = newPoller(&r.lag, func(ctx context.Context, _ []string) (observation[types.Snapshot], error) {
 		return r.readSnapshots(ctx, r.byRunTag())
 	})
 	asking, cancel := context.WithTimeout(ctx, askFor)
@@ -73,7 +75,7 @@ func (r *run) byRunTag() []types.Filter { return filter("tag:"+runTag, r.RunID) 
 
 // askAll asks the questions side by side, and then those that sum up the whole run.
 func (r *run) askAll(ctx context.Context, progress Progress) []report.Finding {
-	questions := allQuestions()
+	questions := r.questions
 	findings := make([]report.Finding, len(questions))
 	var mu sync.Mutex
 	record := func(i int, f report.Finding) {

@@ -14,6 +14,9 @@ import (
 	"github.com/cleat/cleat/internal/sleep"
 )
 
+// snapshotInterval must pass between two snapshots of a volume.
+const snapshotInterval = 15 * time.Second
+
 var snapshotQuestions = []question{
 	{
 		id: "snapshot-time", asks: "How long until a read shows the snapshot of an empty volume as completed?",
@@ -55,8 +58,8 @@ type newSnapshot struct {
 	exchange
 }
 
-func (r *run) sendSnapshot(ctx context.Context) (newSnapshot, error) {
-	volumeID, err := r.volume(ctx, forSnapshots)
+func (r *run) sendSnapshot(ctx context.Context, of use) (newSnapshot, error) {
+	volumeID, err := r.volume(ctx, of)
 	if err != nil {
 		return newSnapshot{}, err
 	}
@@ -74,7 +77,7 @@ var firstSnapshot = once(func(ctx context.Context, r *run) (newSnapshot, error) 
 	if _, err := r.readSnapshots(ctx, r.byRunTag()); err != nil {
 		return newSnapshot{}, err
 	}
-	s, err := r.sendSnapshot(ctx)
+	s, err := r.sendSnapshot(ctx, forSnapshots)
 	if err != nil {
 		return s, err
 	}
@@ -94,7 +97,7 @@ var snapshotCompletion = once(func(ctx context.Context, r *run) (completedSnapsh
 		return completedSnapshot{}, err
 	}
 	var state types.SnapshotState
-	o, err := r.snapshots.await(ctx, s.answered, func(o observation[types.Snapshot]) phase {
+	o, err := r.snapshots.await(ctx, s.id, s.answered, func(o observation[types.Snapshot]) phase {
 		i := slices.IndexFunc(o.items, func(shown types.Snapshot) bool { return aws.ToString(shown.SnapshotId) == s.id })
 		if i < 0 {
 			return notShown
@@ -116,15 +119,14 @@ func askSnapshotTime(ctx context.Context, r *run) (answer, error) {
 }
 
 func askSnapshotInterval(ctx context.Context, r *run) (answer, error) {
-	const interval = 15 * time.Second
 	first, err := firstSnapshot(ctx, r)
 	if err != nil {
 		return answer{}, err
 	}
-	second, err := r.sendSnapshot(ctx)
+	second, err := r.sendSnapshot(ctx, forSnapshots)
 	gap := second.answered.Sub(first.sent)
 	switch {
-	case err == nil && gap >= interval:
+	case err == nil && gap >= snapshotInterval:
 		return answer{}, errors.New("the second request came too late to tell")
 	case err == nil:
 		return answer{value: no, seen: fmt.Sprintf("EC2 accepted two within %.1f s.", gap.Seconds())}, nil

@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -23,16 +24,50 @@ import (
 	"github.com/cleat/cleat/pkg/cloud"
 )
 
-// world is an account with two instances to ask about, and a bystander's resources.
+// world is an account with instances to ask about, and a bystander's resources.
 type world struct {
 	*ec2sim.Sim
 	t       *testing.T
 	options Options
+	// only, if set, has the areas and ids of the questions that the next plan asks.
+	only []string
 	// transport is between the next client and the simulator.
 	transport func(*http.Request) (*http.Response, error)
 
 	bystanderVolumes   []ec2sim.Volume
 	bystanderSnapshots []ec2sim.Snapshot
+}
+
+// simulatedDisks do for the instance what the simulator's state allows, without loop devices.
+type simulatedDisks struct{ *world }
+
+func (d *simulatedDisks) attachment(id string) ec2sim.Attachment {
+	return d.Volume(id).Attachment(d.options.Instance)
+}
+func (d *simulatedDisks) Has(id string) bool { return d.attachment(id).Plugged }
+
+func (d *simulatedDisks) Write(id string, _ []byte) error {
+	if d.isBystanders(id) || !slices.Contains(d.Volume(id).Writers, d.options.Instance) {
+		return syscall.EIO
+	}
+	return nil
+}
+
+func (d *simulatedDisks) Trim(id string, _ int) error {
+	if !d.attachment(id).Trim {
+		return syscall.EOPNOTSUPP
+	}
+	return nil
+}
+
+func (d *simulatedDisks) Read(_ string, length int) ([]byte, error) {
+	data := make([]byte, length)
+	d.Update(func(s *ec2sim.Settings) {
+		if s.Quirks.TrimmedReadsNoise {
+			copy(data, "noise")
+		}
+	})
+	return data, nil
 }
 
 const otherRun = "20000101-000000-abcdef"
@@ -50,6 +85,8 @@ func simulate(t *testing.T, test func(*testing.T, *world)) {
 		})
 		w.options.Instance = w.AddInstance(ec2sim.Instance{Type: "g5.48xlarge", Zone: "us-east-1b", HiddenDevices: []string{"/dev/xvdcz"}}).ID
 		w.options.TerminatedInstance = w.AddInstance(ec2sim.Instance{State: ec2sim.Terminated}).ID
+		w.options.SecondInstance = w.AddInstance(ec2sim.Instance{Zone: "us-east-1c"}).ID
+		w.options.Disks = &simulatedDisks{world: w}
 		w.addBystander()
 		test(t, w)
 		w.checkBystander()
@@ -76,7 +113,8 @@ func (w *world) addBystander() {
 		snapshot := w.AddSnapshot(ec2sim.Snapshot{Tags: tags})
 		w.AddVolume(ec2sim.Volume{Tags: tags, SnapshotID: snapshot.ID, Zone: "us-east-1b"})
 	}
-	must(w.t, w.Attach(w.Volumes()[0].ID, w.options.Instance, "/dev/xvdcy"))
+	must(w.t, w.Attach(w.AddVolume(ec2sim.Volume{Zone: "us-east-1b"}).ID, w.options.Instance, "/dev/xvdcy"))
+	time.Sleep(2 * worstLag) // Every read shows that attachment.
 	w.bystanderVolumes, w.bystanderSnapshots = w.Volumes(), w.Snapshots()
 }
 
@@ -89,7 +127,7 @@ func (w *world) checkBystander() {
 	w.t.Helper()
 	for _, c := range w.Calls() {
 		for _, id := range c.Resources {
-			ours := id == w.options.Instance || id == w.options.TerminatedInstance ||
+			ours := id == w.options.Instance || id == w.options.SecondInstance || id == w.options.TerminatedInstance ||
 				(!w.isBystanders(id) && len(w.VolumeHistory(id))+len(w.SnapshotHistory(id)) > 0)
 			if !isRead(c.Action) && !ours {
 				w.t.Errorf("%s named %s, which is not the run's", c.Action, id)
@@ -143,6 +181,9 @@ func (w *world) plan() *Plan {
 	w.t.Helper()
 	plan, err := NewPlan(w.t.Context(), w.client(), w.options)
 	must(w.t, err)
+	plan.questions = slices.DeleteFunc(plan.questions, func(q question) bool {
+		return w.only != nil && !slices.Contains(w.only, q.area) && !slices.Contains(w.only, q.id)
+	})
 	return plan
 }
 
@@ -161,7 +202,7 @@ func (w *world) cleanUp(ctx context.Context, run string) error {
 
 // enforceOwnPolicy gives the caller what `kubectl cleat policy verify` prints.
 func (w *world) enforceOwnPolicy() {
-	document, err := iam.ForVerify(cloud.IAMActions(), iam.Verify{Partition: "aws", Instances: []string{w.options.Instance, w.options.TerminatedInstance}})
+	document, err := iam.ForVerify(cloud.IAMActions(), iam.Verify{Partition: "aws", Instances: []string{w.options.Instance, w.options.SecondInstance, w.options.TerminatedInstance}})
 	must(w.t, err)
 	data, err := json.Marshal(document)
 	must(w.t, err)
