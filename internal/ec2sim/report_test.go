@@ -1,6 +1,7 @@
 package ec2sim_test
 
 import (
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -24,6 +25,16 @@ func TestAReportSetsOnlyWhatItAnswers(t *testing.T) {
 	if want := (ec2sim.Quirks{StrictDetach: true, LockedSnapshotCode: "Locked"}); settings.Quirks != want || report.ReadLag() != 12500*time.Millisecond {
 		t.Errorf("got %+v and the lag %s", settings.Quirks, report.ReadLag())
 	}
+}
+
+// The file is the output of verify before it asked about Multi-AZ volumes.
+func TestAnEarlierReportStillLoads(t *testing.T) {
+	report := must(ec2sim.ParseReport(must(os.ReadFile("testdata/first-report.json"))))
+	settings := ec2sim.Settings{Quirks: ec2sim.Quirks{ShortPages: true, StandbyTakesIO: true}, MultiAZTypes: []string{"io2"}}
+	report.Apply(&settings)
+	q := settings.Quirks
+	equal(t, []bool{q.TokenSpansZones, q.ListsAllModifications, q.ShortPages, q.StandbyTakesIO}, []bool{true, true, false, true})
+	equal(t, settings.MultiAZTypes, []string{"io2"})
 }
 
 func TestABadReportIsRefused(t *testing.T) {
