@@ -80,9 +80,23 @@ func TestExplainHealth(t *testing.T) {
 			env.warn(claim, "", "2m", "IODisabled", "x")
 			env.event("Normal", claim, "", "1m", "VolumeRecovered", "IODisabled has ended")
 		}, exitOK, []string{fine}},
+		"failed": {func(env *testEnv) {
+			env.inEC2(func(v *ec2sim.Volume) { v.State = ec2sim.Errored })
+			env.run("volumes").want(exitOK, "a VolumeFailed")
+		}, exitFound, []string{"(VolumeMissing)", "cannot recover its data"}},
+		"failed, by an Event": {func(env *testEnv) { env.withoutAWS(); env.warn(claim, "", "1m", "VolumeFailed", "x") }, exitFound, []string{"cannot recover its data"}},
+		"gone, by an Event":   {func(env *testEnv) { env.withoutAWS(); env.warn(claim, "", "1m", "VolumeMissing", "x") }, exitFound, []string{"(VolumeMissing)", "Recycle Bin"}},
+		"though EC2 has it":   {func(env *testEnv) { env.warn(claim, "", "1m", "VolumeMissing", "x") }, exitOK, []string{fine}},
+		"worse, and then well": {func(env *testEnv) {
+			env.withoutAWS()
+			env.warn(claim, "", "5m", "IOPerformanceSeverelyDegraded", "x")
+			env.warn(claim, "", "3m", "IOPerformanceStalled", "x")
+			env.run("explain", "pod/db").want(exitFound, "(IOPerformanceStalled)")
+			env.event("Normal", claim, "", "1m", "VolumeRecovered", "IOPerformanceStalled has ended for $VOL")
+		}, exitOK, []string{fine}},
 		"stalled in EC2":    {performs(ec2sim.Stalled), exitFound, []string{"(IOPerformanceStalled)", "Do not force"}},
 		"severely degraded": {performs(ec2sim.SeverelyDegraded), exitFound, []string{"(IOPerformanceSeverelyDegraded)"}},
-		"degraded":          {performs(ec2sim.Degraded), exitOK, []string{"1 warning", "kubectl cleat top -n shop"}},
+		"degraded":          {performs(ec2sim.Degraded), exitOK, []string{"1 warning", "kubectl cleat top -n shop pod/db"}},
 		"initializing": {func(env *testEnv) {
 			env.inEC2(func(v *ec2sim.Volume) {
 				v.Performance, v.Initializing, v.SnapshotID = ec2sim.SeverelyDegraded, true, "snap-0123456789abcdef0"
@@ -328,6 +342,15 @@ func TestMultiAZ(t *testing.T) {
 		}, exitOK, []string{fine, "in us-east-1a, with a standby in us-east-1b that is in-sync and ready"}},
 		"catching up": {func(env *testEnv) { env.multiAZ(ec2sim.CatchingUp) }, exitOK, []string{"1 warning", "catching-up (40%)"}},
 		"out of sync": {func(env *testEnv) { env.multiAZ(ec2sim.OutOfSync) }, exitFound, []string{"needs attention", "cannot take over"}},
+		"by an Event": {func(env *testEnv) { env.withoutAWS(); env.warn(claim, "", "1m", "ReplicationOutOfSync", "x") }, exitFound, []string{"(ReplicationOutOfSync)"}},
+		"not ready, which holds up no attach in the active zone": {func(env *testEnv) {
+			env.withoutAWS()
+			env.multiAZ(ec2sim.InSync)
+			env.warn(claim, "", "14m", "StandbyNotReady", "x")
+			env.run("explain", "pod/db").want(exitOK, "1 warning", "cannot take over")
+			env.putPod(pod, "a", "metadata: {creationTimestamp: @ago(1m)}")
+			env.put(attachment, "status: {attached: false}")
+		}, exitUnderWay, []string{"!blocked"}},
 		"moving": {func(env *testEnv) {
 			env.multiAZ(ec2sim.InSync)
 			env.moved()

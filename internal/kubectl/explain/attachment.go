@@ -126,8 +126,10 @@ func (vs *volumeState) attaching(va *storagev1.VolumeAttachment, n *node, since 
 
 // waitErrors returns the Events that an attach or a detach records while it waits. Those are not in the VolumeAttachment's status.
 func (vs *volumeState) waitErrors(since time.Time) []reportedError {
-	// The claim also has Events about its resizes.
-	events := filterEvents(vs.claimEvents, func(e *corev1.Event) bool { return !strings.Contains(e.Message, "Modif") })
+	// The claim also has Events about its resizes and its health.
+	events := filterEvents(vs.claimEvents, func(e *corev1.Event) bool {
+		return !strings.Contains(e.Message, "Modif") && (e.Reason != string(volume.StandbyNotReady) || refusesFailover(e))
+	})
 	return warnings(events, since, volume.Throttled, volume.StaleReads, volume.Initializing, volume.AttachStuck, volume.DetachBusy, volume.AttachedElsewhere, volume.StandbyNotReady)
 }
 

@@ -182,17 +182,17 @@ var causes = map[volume.Reason]advice{
 		cause: "Reads and writes wait, and none completes.",
 		next: "Wait, or switch the application to a replica; EBS usually recovers by itself. Do not force the pod's deletion or a detach, " +
 			"which loses the writes that wait. See the AWS Health Dashboard, and watch it with:",
-		command: "kubectl cleat top -n {namespace}",
+		command: "kubectl cleat top -n {namespace} pod/{pod}",
 	},
 	severelyDegraded: {
 		cause:   "EC2 reports the volume to be far slower than it should be.",
 		next:    "This is EBS's fault, so a larger figure will not help. If it lasts, take a backup and ask AWS. To see the latency:",
-		command: "kubectl cleat top -n {namespace}",
+		command: "kubectl cleat top -n {namespace} pod/{pod}",
 	},
 	degraded: {
 		cause:   "EC2 reports the volume to be slower than it should be.",
 		next:    "EBS usually recovers by itself. To see the latency:",
-		command: "kubectl cleat top -n {namespace}",
+		command: "kubectl cleat top -n {namespace} pod/{pod}",
 	},
 	volume.GroupInconsistent: {
 		cause: "EC2 cannot take these volumes' snapshots at one moment: {error}",

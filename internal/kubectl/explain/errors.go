@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
@@ -177,7 +178,7 @@ func (vs *volumeState) resolved(e reportedError) bool {
 	case volume.AttachedElsewhere, volume.DetachBusy:
 		return vs.ebs != nil && len(vs.ebs.Attachments) == 0
 	case volume.StandbyNotReady:
-		return vs.now.Sub(e.Time) > eventRepeatInterval
+		return vs.now.Sub(e.Time) > kube.RepeatEventAfter+time.Minute
 	case volumeMissing:
 		return vs.ebs != nil
 	case volume.NodeNotRegistered:

@@ -27,6 +27,7 @@ const (
 	reattached       volume.Reason = "Reattaching"
 	failedBack       volume.Reason = "FailingBack"
 	onStandby        volume.Reason = "AttachedOnStandby"
+	volumeFailed     volume.Reason = "VolumeFailed"
 	outOfSync        volume.Reason = "ReplicationOutOfSync"
 )
 
@@ -183,7 +184,7 @@ func (vs *volumeState) performanceFinding() Step {
 		}
 		return Step{Detail: "I/O is held at a limit", Since: since, Evidence: &e.Evidence}.warned(e.reason, advice{
 			cause: fmt.Sprintf("The pod asks for more I/O than %s limit allows.", limit),
-			next:  "To see the figures, and the change that would help:", command: "kubectl cleat top -n " + vs.namespace,
+			next:  "To see the figures, and the change that would help:", command: "kubectl cleat top -n " + vs.namespace + " pod/" + vs.pod.Name,
 		})
 	}
 	return Step{}
@@ -198,7 +199,9 @@ func (vs *volumeState) ec2Performance() reportedError {
 		return reportedError{reason, Evidence{Source: "EC2's status check", Message: "io-performance is " + string(result)}}
 	}
 	fromController := filterEvents(vs.claimEvents, func(e *corev1.Event) bool { return vs.nodes[cmp.Or(e.Source.Host, e.ReportingInstance)] == nil })
-	e, _ := vs.lasting(fromController, time.Time{}, usage.Stalled, severelyDegraded, degraded)
+	// One result gives way to another with no Event of recovery, so the end of any is the end of all.
+	ended := lastEvent(filterEvents(fromController, func(e *corev1.Event) bool { return strings.Contains(e.Message, "IOPerformance") }), string(usage.Recovered))
+	e, _ := vs.lasting(fromController, ended.Add(time.Second), usage.Stalled, severelyDegraded, degraded)
 	return e
 }
 

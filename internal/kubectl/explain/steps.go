@@ -105,7 +105,7 @@ func readBySteps(reason volume.Reason) bool {
 	_, hasAdvice := causes[reason]
 	// A tag that is only left out blocks nothing.
 	return (hasAdvice && reason != volume.InvalidTag) || slices.Contains(atLimit, reason) || slices.Contains(failoverReasons, reason) ||
-		slices.Contains([]volume.Reason{"AttachFailed", "DetachFailed", volume.AttachmentLost, outOfSync, deletionHeld}, reason)
+		slices.Contains([]volume.Reason{"AttachFailed", "DetachFailed", volume.AttachmentLost, outOfSync, volumeFailed, deletionHeld}, reason)
 }
 
 // remarks returns Cleat's recent Warnings that no step reads or has named, so also those of a driver that is newer than this plugin.

@@ -27,10 +27,13 @@ func (vs *volumeState) volumeStep() Step {
 	case vs.ebsMissing || (vs.ebs != nil && (vs.ebs.State == volume.Deleting || vs.ebs.State == volume.Deleted)):
 		return vs.blockedBy(Step{Detail: fmt.Sprintf("EC2 does not have %s", vs.id)}, reportedError{reason: volumeMissing}, "")
 	case vs.ebs != nil && vs.ebs.State == volume.Failed:
-		return Step{Detail: fmt.Sprintf("%s is in the state error", vs.id)}.blocked(volumeMissing, advice{
-			cause: fmt.Sprintf("The hardware under %s has failed, and EBS cannot recover its data.", vs.id),
-			next:  "Restore a snapshot into a new claim.",
-		})
+		return vs.failedStep(nil)
+	}
+	if e, reported := vs.lasting(vs.claimEvents, time.Time{}, volumeFailed); reported && vs.ebs == nil {
+		return vs.failedStep(&e.Evidence)
+	}
+	if e, reported := vs.lasting(vs.claimEvents, time.Time{}, volumeMissing); reported {
+		return vs.blockedBy(Step{Detail: fmt.Sprintf("EC2 does not have %s", vs.id)}, e, "")
 	}
 	if step, disabled := vs.ioDisabledStep(); disabled {
 		return step
@@ -39,6 +42,13 @@ func (vs *volumeState) volumeStep() Step {
 		return done("%s, %d GiB of %s%s", vs.id, vs.ebs.SizeGiB, vs.ebs.Type, vs.placement())
 	}
 	return done("%s%s", cmp.Or(string(vs.id), vs.pvName(), "not known"), vs.placement())
+}
+
+func (vs *volumeState) failedStep(evidence *Evidence) Step {
+	return Step{Detail: fmt.Sprintf("%s is in the state error", vs.id), Evidence: evidence}.blocked(volumeMissing, advice{
+		cause: fmt.Sprintf("The hardware under %s has failed, and EBS cannot recover its data.", vs.id),
+		next:  "Restore a snapshot into a new claim.",
+	})
 }
 
 // binding is for a claim that names its PersistentVolume, and does not have it.

@@ -70,11 +70,11 @@ func (vs *volumeState) standbyFinding() Step {
 		next:  "Keep the pod in its zone, and take a backup. EBS brings the standby up to date by itself; if it does not, ask AWS.",
 	}
 	if r == (volume.Replication{}) {
-		e, reported := vs.lasting(vs.claimEvents, time.Time{}, outOfSync)
-		if !reported {
-			return Step{}
+		if e, reported := vs.lasting(vs.claimEvents, time.Time{}, outOfSync); reported {
+			step.Evidence, r.State = &e.Evidence, volume.OutOfSync
+		} else if e, reported := vs.lasting(filterEvents(vs.claimEvents, func(e *corev1.Event) bool { return !refusesFailover(e) }), time.Time{}, volume.StandbyNotReady); reported {
+			step.Evidence, r.Readiness = &e.Evidence, volume.FailoverNotReady
 		}
-		step.Evidence, r.State = &e.Evidence, volume.OutOfSync
 	}
 	switch {
 	case r.State == volume.OutOfSync && !vs.status.Initializing:
@@ -83,6 +83,11 @@ func (vs *volumeState) standbyFinding() Step {
 		return step.warned(volume.StandbyNotReady, a)
 	}
 	return Step{}
+}
+
+// refusesFailover tells the attacher's StandbyNotReady from the health watch's, which holds up no attach in the active zone.
+func refusesFailover(e *corev1.Event) bool {
+	return e.Reason == string(volume.StandbyNotReady) && strings.Contains(e.Message, "cannot fail over to")
 }
 
 // affinityFinding is for a PersistentVolume that names other zones than its volume has, as after a standby was moved.

@@ -32,6 +32,9 @@ func (r *Row) applyVolume(v volume.Volume) {
 	if wrong && (r.State == Attached || r.State == Detached) {
 		r.State = ZoneMismatch
 	}
+	if v.State == volume.Failed {
+		r.State = VolumeFailed
+	}
 }
 
 func (r *Row) applyStatus(s volume.Status) {

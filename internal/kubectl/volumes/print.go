@@ -17,7 +17,7 @@ var stateStyles = map[State]terminal.Style{
 	Attached: terminal.Green,
 	Pending:  terminal.Yellow, Attaching: terminal.Yellow, NotMounted: terminal.Yellow, Detaching: terminal.Yellow, Resizing: terminal.Yellow, Terminating: terminal.Yellow,
 	AttachFailed: terminal.Red, DeadMount: terminal.Red, DetachFailed: terminal.Red, ResizeFailed: terminal.Red, Lost: terminal.Red, Missing: terminal.Red, "Failed": terminal.Red,
-	NodeNotReady: terminal.Red, ZoneMismatch: terminal.Red, IODisabled: terminal.Red, Stalled: terminal.Red, Degraded: terminal.Yellow, Held: terminal.Yellow,
+	NodeNotReady: terminal.Red, ZoneMismatch: terminal.Red, VolumeFailed: terminal.Red, IODisabled: terminal.Red, Stalled: terminal.Red, Degraded: terminal.Yellow, Held: terminal.Yellow,
 }
 
 // Print writes the table.

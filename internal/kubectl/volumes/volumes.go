@@ -44,6 +44,7 @@ const (
 	Held         State = "Held"    // its claim was deleted, and the volume is kept for a time
 	NodeNotReady State = "NodeNotReady"
 	ZoneMismatch State = "ZoneMismatch" // the PersistentVolume names a zone that the volume is not in
+	VolumeFailed State = "VolumeFailed" // EC2 has it in the state error
 	IODisabled   State = "IODisabled"
 	Stalled      State = "Stalled"
 	Degraded     State = "Degraded"
