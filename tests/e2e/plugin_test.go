@@ -79,6 +79,7 @@ func TestKubectlPlugin(t *testing.T) {
 	p.transientCauses()
 	p.listsVolumes()
 	p.findsAndDeletesOrphans()
+	p.findingsInUse()
 
 	p.wantCause("pod/heir", "NodeDead", "attachment", "node2", "is running", "may still be writing")
 	c.EC2.UpdateInstance(c.Node(cluster.Node2).InstanceID, func(i *ec2sim.Instance) { i.State = ec2sim.Stopped })
@@ -230,6 +231,22 @@ func (p pluginTest) transientCauses() {
 	}
 }
 
+// findingsInUse leaves the claim held full, and being deleted under its pod.
+func (p pluginTest) findingsInUse() {
+	p.wantFine("pv/" + p.PV("held").Name)
+	staging := p.stagingPath("held")
+	p.Node(cluster.Node1).Run(fmt.Sprintf("fallocate -l $(( $(df -B1 --output=avail %s | tail -1) - 2097152 )) %[1]s/ballast", staging))
+	p.Eventually("the full disk is named", func() error {
+		report, err := askCleat[explain.Report](p, 3, "explain", "pod/held")
+		if err == nil && report.Reason != "DiskFull" {
+			return fmt.Errorf("it says %+v", report)
+		}
+		return err
+	})
+	p.Kubectl("delete", "pvc", "held", "--wait=false", "--namespace="+p.Namespace)
+	p.wantCause("pod/held", "ClaimDeleted", "deletion", "kubectl cleat undelete pvc/held")
+}
+
 func (p pluginTest) doctorFindsNoProblem() {
 	p.t.Helper()
 	find := func(report doctor.Report, result doctor.Result, words string) {
@@ -242,7 +259,7 @@ func (p pluginTest) doctorFindsNoProblem() {
 	p.Must(err)
 	find(report, doctor.OK, "registered with kubelet on 2 of 2 nodes")
 	find(report, doctor.OK, "assumed-role/ebs-csi/dummy")
-	find(report, doctor.OK, "17 of 21 actions are allowed")
+	find(report, doctor.OK, "19 of 23 actions are allowed")
 	find(report, doctor.OK, "The snapshot CRDs are installed")
 	if !slices.ContainsFunc(report.Checks, func(c doctor.Check) bool { return c.Area == "EC2" && c.Result != doctor.Skipped }) {
 		p.t.Errorf("doctor did not read the lag from the controller: %+v", report.Checks)
