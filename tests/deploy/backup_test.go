@@ -2,11 +2,15 @@ package deploy
 
 import (
 	"bytes"
+	"fmt"
 	"os"
+	"strings"
 	"testing"
 
 	batchv1 "k8s.io/api/batch/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
+
+	"github.com/cleat/cleat/internal/kubectl/backup"
 )
 
 func TestTheBackupExampleIsWhatTheChartMakes(t *testing.T) {
@@ -29,6 +33,20 @@ func TestTheBackupExampleIsWhatTheChartMakes(t *testing.T) {
 	}
 	if program := job.Spec.JobTemplate.Spec.Template.Spec.Containers[0].Command[0]; !bytes.Contains(dockerfile, []byte(" "+program+"\n")) {
 		t.Errorf("the image has no %s", program)
+	}
+}
+
+// Every run of the CronJob would fail on an age that the command refuses.
+func TestTheChartAndTheCommandAgreeOnKeep(t *testing.T) {
+	ages := []string{"48", "36h", "30d", "1d12h", "0d5h", "0", "6m", "1h30m", "0h", "0d", "12h1d"}
+	var entries []string
+	for i, keep := range ages {
+		entries = append(entries, fmt.Sprintf(`{name: b%d, namespace: db, target: pvc/a, schedule: "@daily", keep: %q}`, i, keep))
+	}
+	_, err := tryRender(t, "ebs", "backupSchedules: ["+strings.Join(entries, ", ")+"]")
+	for i, keep := range ages {
+		refused := strings.Contains(fmt.Sprint(err), fmt.Sprintf("[%d].keep must be", i))
+		wantEqual(t, "whether the chart refuses "+keep, refused, new(backup.Retention).Set(keep) != nil)
 	}
 }
 

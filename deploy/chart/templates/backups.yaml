@@ -7,7 +7,7 @@
   "namespace" (list $label "the namespace of the claims")
   "target" (list (print "(sts|pod|pvc)/" $object) "sts/NAME, pod/NAME or pvc/NAME")
   "schedule" (list `@[a-z]+( \S+)?|\S+(\s+\S+){4}` `a cron schedule in quotes, such as "17 * * * *"`)
-  "keep" (list "[1-9][0-9]*|([0-9]+[dhm])+" "a count such as 48, or an age such as 30d")
+  "keep" (list "[1-9][0-9]*|[1-9][0-9]*d([0-9]+h)?|(0d)?[1-9][0-9]*h" "a count such as 48, or an age in hours or days such as 36h or 30d")
   "class" (list (printf "(%s)?" $object) "the name of a VolumeGroupSnapshotClass") }}
 {{- $kinds := dict "statefulset" "sts" "statefulsets" "sts" "po" "pod" "pods" "pod" "persistentvolumeclaim" "pvc" "persistentvolumeclaims" "pvc" }}
 {{- $seen := dict }}
