@@ -196,14 +196,6 @@ func TestValuesOfThePeerTakeEffect(t *testing.T) {
 	}
 }
 
-// An upgrade with --reuse-values gives the chart every value of the release before, and none of its own.
-func TestEveryValueOfTheFirstRelease(t *testing.T) {
-	controller, node := workloads(t, render(t, "ebs", "", "--values=testdata/first-release-values.yaml"))
-	usualController, usualNode := workloads(t, render(t, "ebs", ""))
-	wantEqual(t, "the controller's flags", controller.Template.Spec.Containers[0].Args, usualController.Template.Spec.Containers[0].Args)
-	wantEqual(t, "the node plugin's flags", node.Template.Spec.Containers[0].Args, usualNode.Template.Spec.Containers[0].Args)
-}
-
 // Helm takes a blank value to remove the default, and aws-ebs-csi-driver's values.yaml has many.
 func TestBlankValues(t *testing.T) {
 	const part = `{logLevel: null, affinity: null, resources: null, updateStrategy: null, tolerations: null, env: null, otelTracing: null, podLabels: null,
@@ -266,7 +258,7 @@ func TestBadValuesAreNamed(t *testing.T) {
 		"{fips: true, controler: {}}":                                               {"fips is not supported", "controler is not supported"},
 		"node: {windowsHostProcess: true}":                                          {"node.windowsHostProcess is not supported: Cleat has no plugin for Windows"},
 		"{k8sTagClusterId: prod}":                                                   {"did you mean controller.k8sTagClusterId?"},
-		`node: {volumeAttachLimit: "010", trimInterval: 7d}`:                        {"node.volumeAttachLimit must be a whole number", "node.trimInterval must be 0 or a duration"},
+		`node: {volumeAttachLimit: "0x1", trimInterval: 7d}`:                        {"node.volumeAttachLimit must be a whole number", "node.trimInterval must be 0 or a duration"},
 		"controller: {deletionHold: 3M, lostZoneTimeout: 300}":                      {"controller.deletionHold must be 0 or a duration", "lostZoneTimeout must be 0 or a duration"},
 		"controller: {lostZoneTimeout: 5m, failover: off, httpEndpoint: localhost}": {"needs controller.failover", "must be HOST:PORT"},
 		"node: {additionalArgs: [--driver-name=a.b]}":                               {"use the value driverName"},

@@ -55,7 +55,7 @@ fips: false
 helmTester: {enabled: true, image: example.com/tester}
 image: {repository: public.ecr.aws/ebs-csi-driver/aws-ebs-csi-driver, tag: v1.50.0}
 controller: {volumeModificationFeature: {enabled: false}, socketDirVolume: {emptyDir: null}, podDisruptionBudget: {minAvailable: 0}}
-node: {enableWindows: true, probeDirVolume: {emptyDir: {}}, priorityClassName: "", volumeAttachLimit: 0}
+node: {enableWindows: true, probeDirVolume: {emptyDir: {}}, priorityClassName: null}
 sidecars:
   livenessProbe: {image: {tag: v2}}
   nodeDriverRegistrar: {healthPort: 1234}
@@ -131,10 +131,10 @@ node: {podAnnotations: {plain: "{{ .Release.Name }}"}}`)
 func TestTheControllersPodIsAsItsValuesSay(t *testing.T) {
 	objects := render(t, "ebs", `
 debugLogs: true
-awsAccessSecret: null
+awsAccessSecret: {name: ""}
 image: {containerRegistry: mirror.example/, tag: v1.40.0}
 proxy: {http_proxy: "http://proxy.example:3128"}
-sidecars: {provisioner: {image: {tag: v6.0.0-eksbuild.1}}}
+sidecars: {provisioner: {image: {tag: v6.0.0-eksbuild.1}}, resizer: {env: [{name: NO_PROXY, value: mine}]}}
 controller:
   env: [{name: POD_NAME, value: mine}]
   envFrom: [{configMapRef: {name: settings}}, {secretRef: {name: keys}}]
@@ -151,6 +151,7 @@ controller:
 		wantEqual(t, c.Name+"'s envFrom", len(c.EnvFrom), 2)
 		wantEqual(t, c.Name+"'s proxy", slices.Contains(c.Env, corev1.EnvVar{Name: "HTTPS_PROXY", Value: "http://proxy.example:3128"}), true)
 	}
+	wantEqual(t, "the resizer's variables after the two proxies", pod.Containers[2].Env[2:], []corev1.EnvVar{{Name: "NO_PROXY", Value: "mine"}})
 	wantEqual(t, "the node plugin's envFrom", node.Template.Spec.Containers[0].EnvFrom, plugin.EnvFrom[:1])
 	wantText(t, "the image", plugin.Image, "mirror.example/", "/cleat:v0.")
 	wantEqual(t, "the provisioner's image", provisioner.Image, "mirror.example/public.ecr.aws/csi-components/csi-provisioner:v6.0.0-eksbuild.1")
@@ -232,7 +233,7 @@ volumeSnapshotClasses: [{name: nightly, deletionPolicy: Retain, encrypted: true}
 	if class := render(t, "ebs", values, snapshotAPI)["VolumeSnapshotClass/nightly"]; class == nil || bytes.Contains(class, []byte("encrypted")) {
 		t.Errorf("want the VolumeSnapshotClass without the stray field: %s", class)
 	}
-	wantText(t, "the notes", notes(t, values), "volumeSnapshotClasses[0].encrypted is no field of a class")
+	wantText(t, "the notes", notes(t, values), "volumeSnapshotClasses[0].encrypted is no field of a class", "volumeSnapshotClasses are left out")
 }
 
 // Both plugins write Nodes and the status of claims, and each one's policy would deny what the other needs.

@@ -48,11 +48,15 @@ imagePullPolicy: {{ $image.pullPolicy | default $.Values.image.pullPolicy }}
 {{- include "cleat.fields" (dict "imagePullSecrets" $secrets) }}
 {{- end }}
 
+{{/* Takes (list $ ENV), and leaves out what the container's own ENV sets. */}}
 {{- define "cleat.proxyEnv" -}}
-{{- with .Values.proxy.http_proxy }}
-- { name: HTTP_PROXY, value: {{ quote . }} }
-- { name: HTTPS_PROXY, value: {{ quote . }} }
-- { name: NO_PROXY, value: {{ quote $.Values.proxy.no_proxy }} }
+{{- $proxy := (first .).Values.proxy }}
+{{- if $proxy.http_proxy }}
+{{- $env := dict "HTTP_PROXY" $proxy.http_proxy "HTTPS_PROXY" $proxy.http_proxy "NO_PROXY" $proxy.no_proxy }}
+{{- range last . }}{{ $_ := unset $env (toString .name) }}{{ end }}
+{{- range $name, $value := $env }}
+- { name: {{ $name }}, value: {{ quote $value }} }
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -142,7 +146,7 @@ args:
 - { name: {{ $name }}, valueFrom: { fieldRef: { fieldPath: metadata.{{ $field }} } } }
 {{- end }}
 {{- end }}
-{{- include "cleat.proxyEnv" $ }}
+{{- include "cleat.proxyEnv" (list $ $part.env) }}
 {{- with $part.otelTracing.otelServiceName }}
 - { name: OTEL_SERVICE_NAME, value: {{ quote . }} }
 {{- end }}
@@ -195,7 +199,7 @@ args:
 {{- define "cleat.sidecar" -}}
 {{- $ := first . }}{{ $name := index . 1 }}{{ $sidecar := get $.Values.sidecars $name }}
 {{- $port := include "cleat.sidecarPort" (list $ $name) }}
-{{- $env := include "cleat.proxyEnv" $ | fromYamlArray | default list }}
+{{- $env := include "cleat.proxyEnv" (list $ $sidecar.env) | fromYamlArray | default list }}
 {{- /* With this, AWS's builds also read the beta API of VolumeAttributesClass. */}}
 {{- $fallback := and (has $name (list "provisioner" "resizer")) (contains "-eksbuild." (toString $sidecar.image.tag)) ($.Capabilities.APIVersions.Has "storage.k8s.io/v1beta1/VolumeAttributesClass") }}
 {{- if $fallback }}{{ $env = append $env (dict "name" "ENABLE_VAC_FALLBACK" "value" "true") }}{{ end -}}

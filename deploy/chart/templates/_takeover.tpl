@@ -40,14 +40,26 @@
 {{- range last . }}{{ if eq (lower . | replace "_" "") $typed }}did you mean {{ . }}?{{ end }}{{ end }}
 {{- end }}
 
-{{/* The three values that are templates there. An annotation that opens with a lookup of a secret is Vault's template, not Helm's. */}}
+{{/* Annotations also hold the templates of Vault and others. Helm's name one of its objects, or open with a text or a function that it has. */}}
+{{- define "cleat.isHelmTemplate" }}
+{{- $opening := regexFind `(?s)\{\{.*?\}\}` . }}
+{{- $ofVault := regexMatch `^\{\{-?\s*((with|range)\s+)?(\$\w+\s*:=\s*)?(secrets?|pkiCert)\s` $opening }}
+{{- $namesObject := regexMatch `(?s)\{\{.*\.(Values|Release|Chart|Capabilities|Template|Files)\b` . }}
+{{- $callsHelm := regexMatch `^\{\{-?[\s(]*(["\x60]|(include|template|tpl|lookup|printf?|now|date|rand[A-Z]\w*|uuidv4|default|quote|upper|lower|b64enc|sha256sum)\b)` $opening }}
+{{- if and (not $ofVault) (or $namesObject $callsHelm) }}true{{ end }}
+{{- end }}
+
+{{/* Takes (list $ FINDINGS). The three values that are templates there. */}}
 {{- define "cleat.expandTemplates" }}
-{{- $controller := .Values.controller }}
+{{- $ := first . }}{{ $notes := (last .).notes }}{{ $controller := $.Values.controller }}
 {{- $_ := set $controller "k8sTagClusterId" (tpl (toString $controller.k8sTagClusterId) $ | trim) }}
-{{- range $annotations := list $controller.podAnnotations $controller.serviceAccount.annotations }}
+{{- range $path, $annotations := dict "podAnnotations" $controller.podAnnotations "serviceAccount.annotations" $controller.serviceAccount.annotations }}
   {{- range $key, $value := $annotations }}
-    {{- if and (kindIs "string" $value) (contains "{{" (print $key $value)) (not (regexMatch `^([^{]|\{[^{])*\{\{-? *(with|range) +(\$\w+ *:= *)?(secrets?|pkiCert) ` $value)) }}
+    {{- if not (and (kindIs "string" $value) (contains "{{" (print $key $value))) }}
+    {{- else if include "cleat.isHelmTemplate" (print $key $value) }}
       {{- $_ = set (unset $annotations $key) (tpl $key $) (tpl $value $) }}
+    {{- else }}
+      {{- $_ = set $notes (printf "controller.%s.%s" $path $key) "does not look like a template of Helm's, so it stays as typed" }}
     {{- end }}
   {{- end }}
 {{- end }}
@@ -74,8 +86,12 @@
   {{- $image := $sidecar.image }}{{ $usual := (get $defaults.sidecars $name).image }}{{ $path := printf "sidecars.%s.image" $name }}
   {{- $ofAWS := print "public.ecr.aws/csi-components/csi-" $name }}
   {{- $isUsual := eq $image.repository $usual.repository }}
-  {{- if or (regexMatch `^(public\.ecr\.aws/eks-distro|k8s\.gcr\.io)/` (toString $image.repository)) (and $isUsual (contains "-eks-" (toString $image.tag))) }}
-    {{- /* Old defaults of that chart. They lack flags that this one passes. */}}
+  {{- /* Old defaults of that chart. Versions before these lack a flag that this one passes, or a default that it relies on. */}}
+  {{- $oldest := get (dict "provisioner" "5.0" "resizer" "1.13" "snapshotter" "5.0" "attacher" "4.10") $name }}
+  {{- $version := regexFind `^v?[0-9]+\.[0-9]+` (toString $image.tag) }}
+  {{- $unusable := or (eq (toString $image.tag) $usual.tag) (and $version (semverCompare (print "<" $oldest) $version)) }}
+  {{- $retired := regexMatch `^(public\.ecr\.aws/eks-distro|k8s\.gcr\.io)/` (toString $image.repository) }}
+  {{- if or (and $retired $unusable) (and $isUsual (contains "-eks-" (toString $image.tag))) }}
     {{- $_ := mergeOverwrite $image (pick $usual "repository" "tag") }}
     {{- $_ = set $findings.notes $path "names an image from a repository that is no longer updated, so the chart's own is used" }}
   {{- else if and $isUsual (contains "-eksbuild." (toString $image.tag)) }}
@@ -96,35 +112,47 @@
 {{- define "cleat.keepBehaviour" }}
 {{- $ := first . }}{{ $findings := last . }}{{ $notes := $findings.notes }}
 {{- $controller := $.Values.controller }}{{ $node := $.Values.node }}{{ $sidecars := $.Values.sidecars }}
-{{- $_ := set $node "priorityClassName" ($node.priorityClassName | default $findings.defaults.node.priorityClassName) }}
+{{- if not $node.priorityClassName }}
+  {{- $_ := set $notes "node.priorityClassName" "is empty, so the node plugin has no priority. aws-ebs-csi-driver's chart takes that for system-node-critical" }}
+{{- end }}
+{{- if eq (toString $node.volumeAttachLimit) "0" }}
+  {{- if ge (int $node.reservedVolumeAttachments) 0 }}
+    {{- $_ := set $node "volumeAttachLimit" -1 }}
+  {{- else }}
+    {{- $_ := set $notes "node.volumeAttachLimit" "is 0, so nodes report no limit. aws-ebs-csi-driver's chart takes 0 for -1, which works the limit out" }}
+  {{- end }}
+{{- end }}
 {{- if eq (toString $node.reservedVolumeAttachments) "0" }}
   {{- if gt (int $node.volumeAttachLimit) 0 }}
-    {{- $_ = set $node "reservedVolumeAttachments" -1 }}
+    {{- $_ := set $node "reservedVolumeAttachments" -1 }}
   {{- else }}
-    {{- $_ = set $notes "node.reservedVolumeAttachments" "is 0, so no slot is reserved. aws-ebs-csi-driver's chart takes 0 for -1, which reserves those in use" }}
+    {{- $_ := set $notes "node.reservedVolumeAttachments" "is 0, so no slot is reserved. aws-ebs-csi-driver's chart takes 0 for -1, which reserves those in use" }}
   {{- end }}
 {{- end }}
 {{- if and (not $sidecars.resizer.leaderElection.enabled) (gt (int $controller.replicaCount) 1) }}
-  {{- $_ = set $sidecars.resizer.leaderElection "enabled" true }}
-  {{- $_ = set $notes "sidecars.resizer.leaderElection.enabled" "has no effect with more than one replica" }}
+  {{- $_ := set $sidecars.resizer.leaderElection "enabled" true }}
+  {{- $_ := set $notes "sidecars.resizer.leaderElection.enabled" "has no effect with more than one replica" }}
 {{- end }}
 {{- if and $sidecars.attacher.additionalArgs (not $sidecars.attacher.enabled) }}
-  {{- $_ = set $notes "sidecars.attacher.additionalArgs" "has no effect: attaching is built in, unless sidecars.attacher.enabled is true" }}
+  {{- $_ := set $notes "sidecars.attacher.additionalArgs" "has no effect: attaching is built in, unless sidecars.attacher.enabled is true" }}
+{{- end }}
+{{- if and $.Values.volumeSnapshotClasses (not (include "cleat.hasSnapshots" $)) }}
+  {{- $_ := set $notes "volumeSnapshotClasses" "are left out, since Helm sees no snapshot API: install its CRDs, or set sidecars.snapshotter.forceEnable" }}
 {{- end }}
 {{- if and (get $findings "labeler") (contains "metadata-labeler" (toString $node.metadataSources)) }}
-  {{- $_ = set $findings.problems "sidecars.metadataLabeler" "is not supported, and node.metadataSources would read labels that nobody updates: remove both, and set node.reservedVolumeAttachments if the nodes cannot reach the metadata service" }}
+  {{- $_ := set $findings.problems "sidecars.metadataLabeler" "is not supported, and node.metadataSources would read labels that nobody updates: remove both, and set node.reservedVolumeAttachments if the nodes cannot reach the metadata service" }}
 {{- end }}
 {{- if include "cleat.sharesAccount" $ }}
-  {{- if $node.serviceAccount.create }}{{ $_ = merge $controller.serviceAccount.annotations $node.serviceAccount.annotations }}{{ end }}
-  {{- $_ = set $notes "node.serviceAccount.name" "is also the controller's, so every node has the controller's rights: give it another name" }}
+  {{- if $node.serviceAccount.create }}{{ $_ := merge $controller.serviceAccount.annotations $node.serviceAccount.annotations }}{{ end }}
+  {{- $_ := set $notes "node.serviceAccount.name" "is also the controller's, so every node has the controller's rights: give it another name" }}
 {{- end }}
 {{- /* There the node plugin gets the controller's envFrom. It needs no credentials, so here it gets no Secret of that. */}}
 {{- if not $node.envFrom }}
   {{- range $controller.envFrom }}
     {{- if hasKey . "secretRef" }}
-      {{- $_ = set $notes "controller.envFrom" "gives no Secret to the node plugin: name any that it needs in node.envFrom" }}
+      {{- $_ := set $notes "controller.envFrom" "gives no Secret to the node plugin: name any that it needs in node.envFrom" }}
     {{- else }}
-      {{- $_ = set $node "envFrom" (append $node.envFrom .) }}
+      {{- $_ := set $node "envFrom" (append $node.envFrom .) }}
     {{- end }}
   {{- end }}
 {{- end }}

@@ -18,7 +18,10 @@
   {{- range $i, $entry := get $.Values $list }}
     {{- $path := printf "%s[%d]" $list $i }}
     {{- if not (kindIs "map" $entry) }}{{ $_ := set $findings.problems $path "must be a map" }}{{ continue }}{{ end }}
-    {{- $metadata := merge (dict) ($entry.metadata | default dict) (pick $entry "name" "annotations" "labels") }}
+    {{- $metadata := merge (dict) (pick $entry "name" "annotations" "labels") ($entry.metadata | default dict) }}
+    {{- with $entry.metadata }}{{ if and .name (ne (toString .name) (toString $metadata.name)) }}
+      {{- $_ := set $findings.notes (print $path ".metadata.name") (print "has no effect: the class is named " $metadata.name) }}
+    {{- end }}{{ end }}
     {{- if $metadata.name }}{{ include "cleat.checkText" (list $findings.problems (print $path ".name") $metadata.name) }}
     {{- else }}{{ $_ := set $findings.problems $path "needs a name" }}{{ end }}
     {{- $class := dict "metadata" (set $metadata "name" (toString $metadata.name | trim)) }}

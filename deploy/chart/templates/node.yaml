@@ -53,7 +53,7 @@ spec:
             {{- if and (include "cleat.isTrial" .) (ge (int $node.trialVolumes) 0) }}
             - --trial-volumes={{ $node.trialVolumes }}
             {{- end }}
-            {{- if gt (int $node.volumeAttachLimit) 0 }}
+            {{- if ge (int $node.volumeAttachLimit) 0 }}
             - --volume-attach-limit={{ $node.volumeAttachLimit }}
             {{- end }}
             {{- if ge (int $node.reservedVolumeAttachments) 0 }}

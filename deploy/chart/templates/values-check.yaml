@@ -8,8 +8,13 @@ It renders nothing. Helm goes through the templates from z to a, so this one com
 {{- $findings := index . 0 }}{{ $problems := $findings.problems }}{{ $prefix := index . 1 }}{{ $defaults := index . 3 }}
 {{- $kubernetesFields := list "affinity" "resources" "securityContext" "containerSecurityContext" "updateStrategy" }}
 {{- $given := index . 2 }}
+{{- /* The first release had these only as switches, and took any false or true value for one. */}}
+{{- $switches := list "debugLogs" "nodeComponentOnly" "additionalDaemonSets" "controller.httpEndpoint" "node.namespaceOverride" }}
 {{- range $key, $default := $defaults }}
-  {{- if or (not (hasKey $given $key)) (kindIs "invalid" (get $given $key)) }}
+  {{- $path := print $prefix $key }}{{ $value := get $given $key }}
+  {{- $off := and (has $path $switches) (or (not $value) (eq (toJson $value) `{"enabled":false}`)) }}
+  {{- $on := and (eq $path "node.enableLinux") (has (toString $value | lower) (list "true" "yes" "1")) }}
+  {{- if or (not (hasKey $given $key)) (kindIs "invalid" $value) $off $on }}
     {{- /* Helm drops a value that is left blank. A list or a Kubernetes field is then empty, and any other has its default. */}}
     {{- if kindIs "slice" $default }}{{ $default = list }}{{ else if has $key $kubernetesFields }}{{ $default = dict }}{{ end }}
     {{- $_ := set $given $key (deepCopy $default) }}
@@ -24,7 +29,9 @@ It renders nothing. Helm goes through the templates from z to a, so this one com
   {{- else if kindIs "bool" $default }}
     {{- if not (kindIs "bool" $value) }}{{ $_ := set $problems $path "must be true or false, without quotes" }}{{ end }}
   {{- else if kindIs "float64" $default }}
-    {{- if not (regexMatch "^-?(0|[1-9][0-9]*)$" (toString $value)) }}{{ $_ := set $problems $path "must be a whole number" }}{{ end }}
+    {{- /* Helm and YAML would both take "010" for octal. */}}
+    {{- if not (regexMatch "^-?[0-9]+$" (toString $value | trim)) }}{{ $_ := set $problems $path "must be a whole number" }}
+    {{- else if kindIs "string" $value }}{{ $_ := set $given $key (trim $value | atoi) }}{{ end }}
   {{- else if has $key (list "maxUnavailable" "minAvailable") }}
     {{- $_ := set $given $key (toString $value | nospace) }}
     {{- if not (regexMatch "^((0|[1-9][0-9]*)%?)?$" (get $given $key)) }}{{ $_ := set $problems $path "must be a whole number or a percentage" }}{{ end }}
@@ -85,7 +92,9 @@ It renders nothing. Helm goes through the templates from z to a, so this one com
 {{- $defaults := .Files.Get "known-values.yaml" | fromYaml }}
 {{- $findings := dict "problems" (dict) "notes" (dict) "defaults" $defaults }}
 {{- $problems := $findings.problems }}
-{{- if kindIs "invalid" .Values.awsAccessSecret }}{{ $_ := set .Values "awsAccessSecret" (dict "name" "") }}{{ end }}
+{{- if kindIs "invalid" .Values.awsAccessSecret }}
+  {{- $_ := set $findings.notes "awsAccessSecret" `is blank, so the Secret aws-secret is used if it exists. For none, as in aws-ebs-csi-driver's chart, set its name to ""` }}
+{{- end }}
 {{- $windows := ne (toString (ternary .Values.node (dict) (kindIs "map" .Values.node)).enableWindows) "false" }}
 {{- include "cleat.checkValues" (list $findings "" .Values $defaults) }}
 {{- include "cleat.stopOnProblems" (list $findings) }}
@@ -93,7 +102,7 @@ It renders nothing. Helm goes through the templates from z to a, so this one com
 {{- $_ := set .Values "driverName" (.Values.driverName | toString | lower | default $defaults.driverName) }}
 {{- include "cleat.readClasses" (list . $findings) }}
 {{- include "cleat.readSchedules" (list . $findings) }}
-{{- include "cleat.expandTemplates" . }}
+{{- include "cleat.expandTemplates" (list . $findings) }}
 {{- include "cleat.chooseImages" (list . $findings) }}
 {{- include "cleat.keepBehaviour" (list . $findings) }}
 {{- if include "cleat.isTrial" . }}
@@ -110,6 +119,7 @@ It renders nothing. Helm goes through the templates from z to a, so this one com
   {{- $node := merge (deepCopy ($own | default dict)) (deepCopy $.Values.node) }}
   {{- include "cleat.checkValues" (list $findings (print $path ".") $node $defaults.node) }}
   {{- if include "cleat.isTrial" $ }}{{ $_ = mergeOverwrite $node (pick $.Values.node "serviceAccount" "namespaceOverride" "volumeAttachLimit") }}{{ end }}
+  {{- if and (eq (int $node.volumeAttachLimit) 0) (ge (int $node.reservedVolumeAttachments) 0) }}{{ $_ = set $node "volumeAttachLimit" -1 }}{{ end }}
   {{- $_ = set $.Values.additionalDaemonSets $name $node }}{{ $_ = set $nodes $path $node }}
 {{- end }}
 {{- range $path, $node := $nodes }}
