@@ -155,3 +155,23 @@ groups:
         annotations:
           summary: "{{ $labels.instance_id }} is held back by its EBS bandwidth {{ $value | humanizePercentage }} of the time."
           description: A faster volume will not help. Spread the pods, or use a larger instance type.
+
+  # These series are kube-state-metrics'.
+  - name: cleat-backups
+    rules:
+      - alert: CleatBackupOverdue
+        # The last run has not succeeded, or the next has not started. Both hold for any schedule.
+        expr: |
+          (
+            (
+              max by (namespace, cronjob) (kube_cronjob_status_last_schedule_time{cronjob=~"cleat-(trial-)?backup-.*"})
+                unless max by (namespace, cronjob) (kube_cronjob_status_last_successful_time >= kube_cronjob_status_last_schedule_time)
+            )
+            or max by (namespace, cronjob) (kube_cronjob_next_schedule_time{cronjob=~"cleat-(trial-)?backup-.*"}) < time()
+          )
+          unless max by (namespace, cronjob) (kube_cronjob_spec_suspend) == 1
+        for: 2h
+        labels: { severity: warning }
+        annotations:
+          summary: The backup of {{ $labels.namespace }}/{{ $labels.cronjob }} is two hours overdue.
+          description: "Read its last Job's log, and see: kubectl cleat backups -n {{ $labels.namespace }} -o wide"
