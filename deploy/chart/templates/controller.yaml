@@ -90,9 +90,10 @@ spec:
         - {{ include "cleat.sidecar" (list . "resizer" "--timeout=60s" "--workers=100" "--retry-interval-max=30s"
             "--handle-volume-inuse-error=false" "--extra-modify-metadata") | indent 10 | trim }}
         {{- /* It takes group snapshots if it finds their CRDs when it starts. Forcing that gate on would hang a version before 8.7 without them. */}}
+        {{- /* When a group becomes ready, snapshot-controller marks its members as not ready again, which only a resync corrects. */}}
         {{- if include "cleat.hasSnapshots" . }}
         - {{ include "cleat.sidecar" (list . "snapshotter" "--timeout=60s" "--worker-threads=100" "--retry-interval-max=1m"
-            "--extra-create-metadata=true") | indent 10 | trim }}
+            "--resync-period=30s" "--extra-create-metadata=true") | indent 10 | trim }}
         {{- end }}
         {{- if .Values.sidecars.attacher.enabled }}
         - {{ include "cleat.sidecar" (list . "attacher" "--timeout=6m" "--worker-threads=100" "--retry-interval-max=1m"

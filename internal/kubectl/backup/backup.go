@@ -230,14 +230,16 @@ func newGroup(o *unstructured.Unstructured, r record, snapshots []*unstructured.
 			continue
 		}
 		m := &g.Members[i]
-		m.Snapshot, m.Ready = snapshot.GetName(), isReady(snapshot) && snapshot.GetDeletionTimestamp() == nil
+		// snapshot-controller resets the members' status as their group becomes ready, until the snapshotter next resyncs.
+		memberError := kubeapi.Text(snapshot, "status", "error", "message")
+		m.Snapshot, m.Ready = snapshot.GetName(), (isReady(snapshot) || isReady(o) && memberError == "") && snapshot.GetDeletionTimestamp() == nil
 		if size, err := resource.ParseQuantity(kubeapi.Text(snapshot, "status", "restoreSize")); err == nil && size.Cmp(m.Size) > 0 {
 			m.Size = size
 		}
 		if snapshot.GetDeletionTimestamp() != nil {
 			failure = "the snapshot of " + claim + " is being deleted"
 		} else if !m.Ready {
-			failure = cmp.Or(failure, kubeapi.Text(snapshot, "status", "error", "message"))
+			failure = cmp.Or(failure, memberError)
 		}
 	}
 	// snapshot-controller makes every member before it calls the group ready.

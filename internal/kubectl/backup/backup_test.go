@@ -330,6 +330,15 @@ func TestErrorsThatPass(t *testing.T) {
 	}
 }
 
+func TestMembersOfAReadyGroup(t *testing.T) {
+	for status, want := range map[string]State{"readyToUse: false": Ready, "readyToUse: false, error: {message: it is gone}": Failed} {
+		inWorld(t, status, func(w *world) {
+			w.Put("volumesnapshots/"+w.take(w.request("")).Name+"-1.wal-db-1", "status: {%s}", status)
+			w.wantStates(want)
+		})
+	}
+}
+
 // TestRecordOfVersion1 holds the stored format. A group that any release wrote must stay restorable.
 func TestRecordOfVersion1(t *testing.T) {
 	inWorld(t, "written and listed", func(w *world) {
