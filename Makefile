@@ -67,6 +67,7 @@ bench-virtual: ## Run the life scenarios on the virtual clock, one line each; SE
 
 .PHONY: e2e
 e2e: ## Run the cluster tests; RUN= selects some by regular expression
+	scripts/postgres-image.sh
 	scripts/cluster.sh go test -v -count=1 -parallel=64 -timeout=30m -run='$(value RUN)' ./tests/e2e
 
 .PHONY: e2e-bench

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -22,19 +23,21 @@ import (
 )
 
 const (
-	postgresBackups  = 10
-	postgresPod      = "postgres-0"
-	postgresPassword = "secret"
+	postgresBackups = 10
+	postgresPod     = "postgres-0"
 )
 
 // postgresTest runs examples/postgres.yaml, on the image of scripts/postgres-image.sh.
 type postgresTest struct {
 	*cluster.Cluster
 	t *testing.T
+	// guide has the blocks of docs/database.md that have yet to run.
+	guide []string
 	// committed counts the transactions whose commit pgbench has seen.
 	committed atomic.Int64
 }
 
+// TestPostgres follows docs/database.md under pgbench, and checks the database after each of its steps.
 func TestPostgres(t *testing.T) {
 	p := &postgresTest{t: t, Cluster: cluster.Fresh(t, cluster.Options{
 		Snapshots: true, SecondZone: true, Images: []string{"out/cluster/postgres.tar"},
@@ -47,32 +50,54 @@ func TestPostgres(t *testing.T) {
 		t.Logf("%s: done at %s, with %d transactions", name, time.Since(began).Round(time.Second), p.committed.Load())
 	}
 	step("start", p.start)
+
+	var atLeast []int64
 	stopLoad := p.startLoad()
-	defer stopLoad()
-
-	atLeast := map[string]int64{}
-	step("backups", func() {
-		for range postgresBackups {
-			committed := p.committed.Load()
-			atLeast[p.backUp()] = committed
-		}
-		p.snapshotSeparately()
-	})
+	step("backups", func() { atLeast = p.backUp() })
+	step("separate snapshots", p.snapshotSeparately)
+	stopLoad()
 	step("restores", func() { p.checkRestores(atLeast) })
-	step("resize", p.resize)
-	step("undelete", p.deleteAndUndelete)
-	step("failover", p.moveBetweenZones)
-	step("pruning", p.prune)
 
+	stopLoad = p.startLoad()
+	step("resize", p.resize)
+	step("undelete under the pod", p.undeleteUnderPod)
+	step("undelete after a restart", p.deleteAndUndelete)
+	step("failover", p.moveBetweenZones)
 	stopLoad()
 	p.wantSound(postgresPod, p.committed.Load())
+	step("schedule", p.runSchedule)
+	if len(p.guide) > 0 {
+		t.Errorf("these blocks of the guide were not run: %q", p.guide)
+	}
+}
+
+var shellBlock = regexp.MustCompile("(?ms)^```sh\n(.*?)^```$")
+
+// followGuide runs the guide's next block, which must have the command, and returns its output.
+func (p *postgresTest) followGuide(command string) string {
+	p.t.Helper()
+	if len(p.guide) == 0 || !strings.Contains(p.guide[0], command) {
+		p.t.Fatalf("the guide should go on with %q, and has %q", command, p.guide)
+	}
+	out, err := p.Command("", "bash", "-e", "-o", "pipefail", "-c", p.guide[0])
+	p.Must(err)
+	p.t.Logf("%s\n%s", p.guide[0], out)
+	p.guide = p.guide[1:]
+	return out
 }
 
 func (p *postgresTest) start() {
-	p.Kubectl("create", "secret", "generic", "postgres", "--from-literal=password="+postgresPassword)
-	p.Apply(p.Example("postgres.yaml"))
-	p.CreatePod(cluster.Pod{Name: "client", Edit: func(pod *corev1.Pod) { pod.Spec.Containers[0].Image = "postgres:15" }})
-	p.WaitReady(postgresPod)
+	page, err := p.Command("", "cat", "docs/database.md")
+	p.Must(err)
+	for _, block := range shellBlock.FindAllStringSubmatch(page, -1) {
+		p.guide = append(p.guide, block[1])
+	}
+	p.followGuide("examples/postgres.yaml")
+	p.CreatePod(cluster.Pod{Name: "client", Edit: func(pod *corev1.Pod) {
+		password := &corev1.SecretKeySelector{LocalObjectReference: corev1.LocalObjectReference{Name: "postgres"}, Key: "password"}
+		pod.Spec.Containers[0].Image = "postgres:15"
+		pod.Spec.Containers[0].Env = []corev1.EnvVar{{Name: "PGPASSWORD", ValueFrom: &corev1.EnvVarSource{SecretKeyRef: password}}}
+	}})
 	p.Exec(postgresPod, "pgbench --initialize --scale=1 --quiet")
 	p.WaitReady("client")
 }
@@ -91,19 +116,20 @@ func (p *postgresTest) startLoad() (stop func()) {
 				continue
 			}
 			// pgbench prints its count also when the server shuts down under it.
-			out, _ := p.TryExec("client", fmt.Sprintf(`export PGHOST=%s PGUSER=postgres PGPASSWORD=%s PGCONNECT_TIMEOUT=2
+			out, _ := p.TryExec("client", fmt.Sprintf(`export PGHOST=%s PGUSER=postgres PGCONNECT_TIMEOUT=5
 				printf 'CHECKPOINT \\watch 0.5\n' | psql --quiet >/dev/null &
-				timeout 30 pgbench --no-vacuum --client=2 --rate=50 --time=3 || true
-				kill $!`, pod.Status.PodIP, postgresPassword))
+				timeout 30 pgbench --no-vacuum --client=2 --rate=30 --time=3 || true
+				kill $!`, pod.Status.PodIP))
 			if match := pgbenchProcessed.FindStringSubmatch(out); match != nil {
 				count, _ := strconv.ParseInt(match[1], 10, 64)
 				p.committed.Add(count)
 			}
 		}
 	})
-	p.t.Cleanup(func() { stopped.Store(true); running.Wait() })
+	stop = func() { stopped.Store(true); running.Wait() }
+	p.t.Cleanup(stop)
 	p.waitForCommits()
-	return func() { stopped.Store(true); running.Wait() }
+	return stop
 }
 
 func (p *postgresTest) waitForCommits() {
@@ -122,14 +148,18 @@ func (p *postgresTest) backups() (listing backup.Listing) {
 	return listing
 }
 
-// backUp returns once EC2 has cut the snapshots, so that the next backup is of a later moment.
-func (p *postgresTest) backUp() (name string) {
-	var taken backup.Result
-	want := len(p.EC2.Snapshots()) + 2
-	p.Must(json.Unmarshal([]byte(p.Cleat("backup", "sts/postgres", "--wait=false", "--output=json")), &taken))
-	p.waitForSnapshots(want)
-	time.Sleep(time.Second)
-	return taken.Name
+// backUp returns, for each backup, how many transactions were committed before it. The first is the guide's, which also restores it.
+func (p *postgresTest) backUp() (atLeast []int64) {
+	for i := range postgresBackups {
+		atLeast = append(atLeast, p.committed.Load())
+		if i == 0 {
+			p.followGuide("--to=sts/postgres-copy")
+			continue
+		}
+		p.Cleat("backup", "sts/postgres", "--wait=false")
+		p.waitForSnapshots(2 * (i + 1))
+	}
+	return atLeast
 }
 
 func (p *postgresTest) waitForSnapshots(want int) {
@@ -171,9 +201,46 @@ func (p *postgresTest) startCopy(name string) {
 	p.Must(err)
 }
 
-// checkRestores starts all the copies at once. atLeast has, by backup, the transactions that were committed before it.
-func (p *postgresTest) checkRestores(atLeast map[string]int64) {
-	var listing backup.Listing
+// checkRestores starts all the copies at once. atLeast is as backUp returns it.
+func (p *postgresTest) checkRestores(atLeast []int64) {
+	listing := p.waitForBackups()
+	if _, err := p.TryCleat("", "restore", "sts/postgres"); err == nil || !strings.Contains(err.Error(), "never overwrites") {
+		p.t.Errorf("a restore over the live claims says %v", err)
+	}
+	otherZone := p.EC2.Volume(p.VolumeID("data-postgres-0")).StandbyZone
+	copies := []string{"postgres-copy", "elsewhere"}
+	p.Cleat("restore", listing.Items[1].Name, "--to=sts/elsewhere", "--zone="+otherZone)
+	p.startCopy("postgres-copy")
+	p.startCopy("separate")
+	for i := len(copies); i < postgresBackups; i++ {
+		copies = append(copies, fmt.Sprint("copy", i))
+		p.Cleat("restore", listing.Items[i].Name, "--to=sts/"+copies[i])
+		p.startCopy(copies[i])
+	}
+	if zone := p.EC2.Volume(p.VolumeID("data-elsewhere-0")).Zone; zone != otherZone {
+		p.t.Errorf("with no pod yet, the restore to %s made a volume in %s", otherZone, zone)
+	}
+	p.startCopy("elsewhere")
+
+	var counts []int64
+	for i, name := range copies {
+		counts = append(counts, p.wantSound(name+"-0", atLeast[i]))
+		p.DeleteStatefulSet(name)
+	}
+	p.t.Log("the restores have these numbers of transactions:", counts)
+	if !slices.IsSorted(counts) || len(slices.Compact(counts)) < postgresBackups/2 {
+		p.t.Error("the backups are not of successive moments under load")
+	}
+	p.WaitPod("separate-0", "fails to recover", func(pod *corev1.Pod) error {
+		if log, _ := p.TryKubectl("", "logs", pod.Name); !strings.Contains(log, "could not locate a valid checkpoint record") {
+			return fmt.Errorf("it has logged: %s", log)
+		}
+		return nil
+	})
+	p.DeleteStatefulSet("separate")
+}
+
+func (p *postgresTest) waitForBackups() (listing backup.Listing) {
 	p.Eventually("every backup is ready", func() error {
 		listing = p.backups()
 		for _, b := range listing.Items {
@@ -191,46 +258,7 @@ func (p *postgresTest) checkRestores(atLeast map[string]int64) {
 			p.t.Errorf("%s of %s names the claim %q", snapshot.ID, snapshot.VolumeID, claim)
 		}
 	}
-	if _, err := p.TryCleat("", "restore", "sts/postgres"); err == nil || !strings.Contains(err.Error(), "never overwrites") {
-		p.t.Errorf("a restore over the live claims says %v", err)
-	}
-
-	otherZone := p.EC2.Volume(p.VolumeID("data-postgres-0")).StandbyZone
-	for i, b := range listing.Items {
-		args := []string{"restore", b.Name, fmt.Sprint("--to=sts/copy", i)}
-		if i == 0 {
-			args = append(args, "--zone="+otherZone)
-		}
-		if p.Cleat(args...); i > 0 {
-			p.startCopy(fmt.Sprint("copy", i))
-		}
-	}
-	p.startCopy("separate")
-	if zone := p.EC2.Volume(p.VolumeID("data-copy0-0")).Zone; zone != otherZone {
-		p.t.Errorf("with no pod yet, the restore to %s made a volume in %s", otherZone, zone)
-	}
-	p.startCopy("copy0")
-
-	previous := int64(0)
-	for i, b := range listing.Items {
-		name := fmt.Sprint("copy", i)
-		count := p.wantSound(name+"-0", atLeast[b.Name])
-		if count < previous {
-			p.t.Errorf("%s has %d transactions, and the backup before it %d", b.Name, count, previous)
-		}
-		previous = count
-		p.DeleteStatefulSet(name)
-	}
-	if first := atLeast[listing.Items[0].Name]; previous <= first {
-		p.t.Errorf("the backups were not taken under load: the last has %d transactions, and %d came before the first", previous, first)
-	}
-	p.WaitPod("separate-0", "fails to recover", func(pod *corev1.Pod) error {
-		if log, _ := p.TryKubectl("", "logs", pod.Name); !strings.Contains(log, "could not locate a valid checkpoint record") {
-			return fmt.Errorf("it has logged: %s", log)
-		}
-		return nil
-	})
-	p.DeleteStatefulSet("separate")
+	return listing
 }
 
 // wantSound checks a database with pg_amcheck and by pgbench's balances, and returns its number of transactions.
@@ -252,21 +280,30 @@ func (p *postgresTest) wantSound(pod string, atLeast int64) (transactions int64)
 
 func (p *postgresTest) resize() {
 	before := p.WaitReady(postgresPod)
-	p.Apply(`{apiVersion: storage.k8s.io/v1, kind: VolumeAttributesClass, metadata: {name: fast}, driverName: ebs.csi.aws.com, parameters: {iops: "6000"}}`)
-	p.Cleat("resize", "sts/postgres", "--claim-template=data", "--size=30Gi", "--attributes-class=fast", "--yes")
-	id := p.VolumeID("data-postgres-0")
-	if v := p.EC2.Volume(id); v.GiB != 30 || v.IOPS != 6000 {
+	p.followGuide("kubectl cleat resize")
+	if v := p.EC2.Volume(p.VolumeID("data-postgres-0")); v.GiB != 40 {
 		p.t.Errorf("the volume is %+v", v.Shape)
 	}
-	if gib, _ := strconv.Atoi(strings.TrimSpace(p.Exec(postgresPod, `echo $(($(stat -f -c '%b * %S' $PGDATA) >> 30))`))); gib < 29 {
+	if gib, _ := strconv.Atoi(p.Exec(postgresPod, `echo $(($(stat -f -c '%b * %S' $PGDATA) >> 30))`)); gib < 39 {
 		p.t.Errorf("the filesystem has %d GiB", gib)
 	}
 	// The set takes the manifest with the same change, which it would refuse with its old template.
-	p.Apply(strings.Replace(p.Example("postgres.yaml"), "storage: 20Gi\n", "storage: 30Gi\n        volumeAttributesClassName: fast\n", 1))
+	p.Apply(strings.Replace(p.Example("postgres.yaml"), "storage: 20Gi", "storage: 40Gi", 1))
 	p.WaitStatefulSet("postgres")
+	p.wantNoRestart(before)
+}
+
+func (p *postgresTest) wantNoRestart(before *corev1.Pod) {
+	p.t.Helper()
 	if after := p.WaitReady(postgresPod); after.UID != before.UID || after.Status.ContainerStatuses[0].RestartCount > 0 {
 		p.t.Errorf("the pod restarted: %+v", after.Status)
 	}
+}
+
+func (p *postgresTest) undeleteUnderPod() {
+	before := p.WaitReady(postgresPod)
+	p.followGuide("kubectl cleat undelete")
+	p.wantNoRestart(before)
 }
 
 // deleteAndUndelete lets the StatefulSet start an empty database, as it would before anyone noticed.
@@ -291,7 +328,9 @@ func (p *postgresTest) moveBetweenZones() {
 		p.t.Fatalf("under a budget that allows nothing, the drill says %v", err)
 	}
 	p.Kubectl("delete", "pdb", "postgres")
-	p.t.Log(p.Cleat("failover", "pvc/data-postgres-0", "--yes"))
+	if out := p.followGuide("kubectl cleat failover"); !strings.Contains(out, "hello") {
+		p.t.Errorf("the guide's first row is gone: %s", out)
+	}
 	to := p.Node(p.WaitReady(postgresPod).Spec.NodeName).Zone
 	for _, claim := range []string{"data-postgres-0", "wal-postgres-0"} {
 		if v := p.EC2.Volume(p.VolumeID(claim)); to == from || v.Zone != to {
@@ -302,26 +341,4 @@ func (p *postgresTest) moveBetweenZones() {
 		p.t.Errorf("the nodes are left with %s", traces)
 	}
 	p.waitForCommits()
-}
-
-// prune runs the example of a schedule once, under its own account, and follows the pruned backups to EC2.
-func (p *postgresTest) prune() {
-	p.Apply(strings.NewReplacer("--keep=48", "--keep=2", "concurrencyPolicy:", "suspend: true\n  concurrencyPolicy:").Replace(p.Example("backup-schedule.yaml")))
-	p.Kubectl("create", "job", "now", "--from=cronjob/cleat-backup-postgres")
-	var pod string
-	p.Eventually("the job has a pod", func() (err error) {
-		pod, err = p.TryKubectl("", "get", "pods", "--selector=job-name=now", "--output=jsonpath={.items[0].metadata.name}")
-		return err
-	})
-	p.t.Log(p.WaitSucceeded(pod))
-	const separate = 2
-	p.Eventually("two backups are left", func() error {
-		if live := len(p.EC2.Snapshots()); live != 2*2+separate {
-			return fmt.Errorf("EC2 has %d snapshots", live)
-		}
-		if left := p.backups().Items; len(left) != 2 {
-			return fmt.Errorf("there are %d", len(left))
-		}
-		return nil
-	})
 }

@@ -45,7 +45,7 @@ func writePrecious(c *cluster.Cluster) *corev1.PersistentVolume {
 	return c.PV("data")
 }
 
-func waitHeld(t *testing.T, c *cluster.Cluster, name string) (until time.Time) {
+func waitHeld(t testing.TB, c *cluster.Cluster, name string) (until time.Time) {
 	c.Eventually("the PV "+name+" is held", func() error {
 		pv, err := c.Client.CoreV1().PersistentVolumes().Get(t.Context(), name, metav1.GetOptions{})
 		if err == nil {
@@ -69,7 +69,7 @@ func wantBack(t *testing.T, c *cluster.Cluster, name, pod string, before *corev1
 	if calls := c.CallsFor(before.Spec.CSI.VolumeHandle, "DeleteVolume"); len(calls) > 0 {
 		t.Errorf("EC2 was asked to delete the volume: %+v", calls)
 	}
-	if got := c.Exec(pod, "cat /data/file"); got != c.Namespace+"\n" {
+	if got := c.Exec(pod, "cat /data/file"); got != c.Namespace {
 		t.Errorf("the volume holds %q", got)
 	}
 }
@@ -78,8 +78,11 @@ func undeleteClaim(t *testing.T, c *cluster.Cluster) {
 	pv := writePrecious(c)
 	c.DeletePod("app")
 	c.DeleteClaim("data")
-	waitHeld(t, c, pv.Name)
+	until := waitHeld(t, c, pv.Name)
 	c.WaitEvent(pv.Name, hold.Reason)
+	if listing := c.Cleat("volumes"); !strings.Contains(listing, "Held") || !strings.Contains(listing, until.Format(time.RFC3339)) {
+		t.Errorf("the volume is held until %s, and the listing is\n%s", until, listing)
+	}
 	c.Cleat("undelete", "pvc/data")
 	c.RunPod(cluster.Pod{Name: "app", Claim: "data"})
 	wantBack(t, c, "data", "app", pv)

@@ -113,7 +113,7 @@ func (s *testbed) bootstrap(ctx context.Context) error {
 
 func (s *testbed) startSnapshotController(ctx context.Context) error {
 	create := []string{"create", "--validate=false", "--kustomize=" + snapshotCRDs}
-	flags := []string{"--kubeconfig=kubeconfig", "--v=2"}
+	flags := []string{"--kubeconfig=kubeconfig", "--v=2", "--kube-api-qps=200", "--kube-api-burst=400"}
 	if s.options.NoGroupSnapshots {
 		create = create[:2]
 		for _, kind := range []string{"volumesnapshotclasses", "volumesnapshotcontents", "volumesnapshots"} {
