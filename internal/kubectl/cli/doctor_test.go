@@ -114,6 +114,7 @@ func TestDoctor(t *testing.T) {
 		"True, unread":    {class(`blockExpress: "True"`), exitOK, "read the valid classes alike"},
 		"yes":             {class(`encrypted: "yes"`), exitFound, `use "true" or "false"`},
 		"a spaced tag":    {class(`tagSpecification_1: "team = db"`), exitOK, "with spaces that Cleat drops"},
+		"trimOnAttach":    {with("VolumeAttributesClass v", `driverName: ebs.csi.aws.com, parameters: {trimOnAttach: enabled, type: io2a, iops: "400"}`), exitOK, "read the valid classes alike"},
 		"a key's case": {func(env *testEnv) {
 			env.put("VolumeAttributesClass v", `driverName: ebs.csi.aws.com, parameters: {IOPS: "4000"}`)
 		},

@@ -61,9 +61,10 @@ func (ch *checker) checkSpelling(p parameters) {
 }
 
 // awsDriverAccepts reports whether aws-ebs-csi-driver accepts this spelling of a tag's or a VolumeAttributesClass's key.
+// Its changelog names trimOnAttach, and not which letter cases it takes.
 func awsDriverAccepts(key string) bool {
 	return slices.Contains([]string{"type", "volumeType", "iops", "throughput", "iopspergb", "allowautoiopsincreaseonmodify"}, key) ||
-		strings.HasPrefix(key, "tagSpecification") || strings.HasPrefix(key, "tagDeletion")
+		strings.HasPrefix(key, "tagSpecification") || strings.HasPrefix(key, "tagDeletion") || strings.EqualFold(key, "trimOnAttach")
 }
 
 func (ch *checker) checkVolumes() {
