@@ -3,25 +3,24 @@ package autogrow
 import (
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/agnivade/levenshtein"
 
 	"github.com/cleat/cleat/internal/kube/automation"
+	"github.com/cleat/cleat/internal/kube/growth"
 	"github.com/cleat/cleat/pkg/volume"
 )
 
 // The annotations of a claim or its StorageClass.
 const (
 	keyMode           = volume.DriverName + "/auto-grow"
-	keyLimit          = volume.DriverName + "/auto-grow-limit"
-	keyThreshold      = volume.DriverName + "/auto-grow-threshold"
-	keyInodeThreshold = volume.DriverName + "/auto-grow-inode-threshold"
-	keyStep           = volume.DriverName + "/auto-grow-step"
-	keyMaxStep        = volume.DriverName + "/auto-grow-max-step"
+	keyLimit          = growth.Limit
+	keyThreshold      = growth.Threshold
+	keyInodeThreshold = growth.InodeThreshold
+	keyStep           = growth.Step
+	keyMaxStep        = growth.MaxStep
 	// keyHistory is Cleat's own: when it last raised the claim's request.
 	keyHistory = volume.DriverName + "/auto-grow-history"
 
@@ -100,57 +99,27 @@ func parseRule(class, claim map[string]string) (*rule, error) {
 	}
 	r := &rule{threshold: amount{share: 0.8}, step: amount{share: 0.25}}
 	for _, key := range slices.Sorted(maps.Keys(values)) {
-		if want := r.set(key, parseAmount(values[key])); want != "" {
-			return nil, fmt.Errorf("%s: %.40q is not valid: use %s", key, values[key], want)
+		a, err := growth.Parse(key, values[key])
+		if err != nil {
+			return nil, fmt.Errorf("%s: %.40q is not valid: %w", key, values[key], err)
 		}
+		r.set(key, amount{a.Share, a.Bytes})
 	}
 	return r, nil
 }
 
-// set returns what the key takes, if that is not what it got.
-func (r *rule) set(key string, a amount) (want string) {
-	partial := a.share > 0 && a.share < 1
+func (r *rule) set(key string, a amount) {
 	switch key {
 	case keyLimit:
 		// EBS would round up, and so past the limit.
-		if r.limit = a.bytes / volume.GiB * volume.GiB; r.limit == 0 {
-			return "a size of at least 1Gi, such as 500Gi"
-		}
+		r.limit = a.bytes / volume.GiB * volume.GiB
 	case keyThreshold:
-		if r.threshold = a; !partial && a.bytes == 0 {
-			return "the share that may be used, such as 80%, or the space that must stay free, such as 10Gi"
-		}
+		r.threshold = a
 	case keyInodeThreshold:
-		if r.inodeThreshold = a.share; !partial {
-			return "the share of inodes that may be used, such as 80%"
-		}
+		r.inodeThreshold = a.share
 	case keyStep:
-		if r.step = a; a == (amount{}) {
-			return "a share of the size, such as 25%, or a size, such as 10Gi"
-		}
+		r.step = a
 	case keyMaxStep:
-		if r.maxStep = a; a == (amount{}) {
-			return "a share of the size, such as 100%, or a size, such as 50Gi"
-		}
+		r.maxStep = a
 	}
-	return ""
-}
-
-// A bare number could be a share or a size, and to Kubernetes a bare m is a thousandth: neither is taken.
-var (
-	amountPattern = regexp.MustCompile(`^(\d{1,6}(?:\.\d{1,2})?) *(%|[MmGgTt][Ii]?[Bb]?)$`)
-	units         = map[string]float64{"m": 1e6, "g": 1e9, "t": 1e12, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
-)
-
-// parseAmount returns the zero amount for text that is none.
-func parseAmount(text string) amount {
-	match := amountPattern.FindStringSubmatch(strings.TrimSpace(text))
-	if match == nil || match[2] == "m" {
-		return amount{}
-	}
-	number, _ := strconv.ParseFloat(match[1], 64)
-	if match[2] == "%" {
-		return amount{share: number / 100}
-	}
-	return amount{bytes: int64(number * units[strings.TrimSuffix(strings.ToLower(match[2]), "b")])}
 }
