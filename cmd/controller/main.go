@@ -82,7 +82,7 @@ func (o *options) validate(fs *pflag.FlagSet) error {
 	}
 	o.tagging.ClusterID = strings.TrimSpace(o.tagging.ClusterID)
 	if err := o.tagging.Check(); err != nil {
-		return fmt.Errorf("--extra-tags: %w", err)
+		return fmt.Errorf("--extra-tags or --k8s-tag-cluster-id: %w", err)
 	}
 	for _, f := range o.features {
 		if err := f.Validate(fs); err != nil {
