@@ -17,7 +17,7 @@ func (c *controller) CreateVolume(ctx context.Context, req *csi.CreateVolumeRequ
 	}
 	reply := &csi.CreateVolumeResponse{}
 	return answer(reply, c.mutate(ctx, volume.Subject{Claim: r.Class.Claim()}, func(ctx context.Context) error {
-		if err := checkFormat(ctx, r.Class.Attributes.Format, req.GetVolumeCapabilities()); err != nil {
+		if err := checkFormat(ctx, r, req.GetVolumeCapabilities()); err != nil {
 			return err
 		}
 		spec, err := r.Spec(ctx, c.Tagging)
@@ -80,11 +80,19 @@ func parseCreate(req *csi.CreateVolumeRequest) (r volume.Request, err error) {
 }
 
 // checkFormat refuses now what the node would refuse once the volume exists.
-func checkFormat(ctx context.Context, format volume.Format, capabilities []*csi.VolumeCapability) error {
+func checkFormat(ctx context.Context, r volume.Request, capabilities []*csi.VolumeCapability) error {
+	format := r.Class.Attributes.Format
 	for _, capability := range capabilities {
 		a, err := parseAccess(capability)
-		if err := cmp.Or(err, format.Check(a.filesystem), format.CheckValues(ctx, a.filesystem)); err != nil {
+		if err := cmp.Or(err, format.Check(a.filesystem)); err != nil {
 			return err
+		}
+		if err := format.CheckValues(ctx, a.filesystem); err != nil {
+			if r.Source == (volume.Source{}) {
+				return err
+			}
+			// A restore or a clone brings its filesystem, so a figure for mkfs must not stand in its way.
+			volume.Warn(ctx, volume.SuspectParameter, "%v; this volume has its source's filesystem, but the class can make no blank one", err)
 		}
 	}
 	return nil

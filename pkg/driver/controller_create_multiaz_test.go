@@ -113,3 +113,22 @@ func TestMultiAZWithASource(t *testing.T) {
 		equal(w, "a plain clone's topology", fmt.Sprint(topologyZones(clone.GetVolume())), "["+zoneA+"]")
 	})
 }
+
+func TestAMultiAZVolumeMadeByHandWorksAsAStaticVolume(t *testing.T) {
+	inWorld(t, func(w *world) {
+		id, _ := w.twoZones()
+		w.ok(w.expand(w.ctx(), id, 4))
+		v := w.sim.Volume(id)
+		equal(w, "the volume", fmt.Sprint(v.GiB, v.Zone, v.StandbyZone), fmt.Sprint(4, zoneA, zoneB))
+
+		reply, err := w.CreateSnapshot(w.ctx(), &csi.CreateSnapshotRequest{Name: "snapshot", SourceVolumeId: id})
+		w.ok(err)
+		time.Sleep(time.Hour)
+		snapshot := reply.GetSnapshot().GetSnapshotId()
+		for standby, req := range map[string]*csi.CreateVolumeRequest{"": createRequest("plain", 4, nil), thirdZone: replicatedIn("replicated", zoneB, thirdZone)} {
+			req.VolumeContentSource = restoreOf(snapshot, "", 0, nil).GetVolumeContentSource()
+			restored := w.sim.Volume(w.mustCreate(req))
+			equal(w, req.GetName(), [2]string{restored.SnapshotID, restored.StandbyZone}, [2]string{snapshot, standby})
+		}
+	})
+}

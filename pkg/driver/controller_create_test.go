@@ -79,6 +79,15 @@ func TestAMistakeIsFoundBeforeTheVolumeOrSnapshotExists(t *testing.T) {
 	})
 }
 
+func TestAFigureForMkfsDoesNotStopARestoreOrAClone(t *testing.T) {
+	inWorld(t, func(w *world) {
+		class := map[string]string{"blockSize": "3000"}
+		w.mustCreate(restoreOf(w.sim.AddSnapshot(ec2sim.Snapshot{GiB: 1}).ID, "restored", 1, class))
+		w.wantNotice(volume.SuspectParameter, "power of two")
+		w.mustCreate(cloneOf(w.oldVolume(), "clone", 1, class))
+	})
+}
+
 func TestARestoreToAnotherKeyNamesThePermissionOnBothKeys(t *testing.T) {
 	const prefix = "arn:aws:kms:us-east-1:111122223333:key/1234abcd-12ab-34cd-56ef-1234567890a"
 	const oldKey, newKey = prefix + "0", prefix + "1"
@@ -87,9 +96,7 @@ func TestARestoreToAnotherKeyNamesThePermissionOnBothKeys(t *testing.T) {
 		snapshot := w.byHand("CreateSnapshot", map[string]string{"VolumeId": source})
 		time.Sleep(time.Hour)
 		w.sim.Update(func(s *ec2sim.Settings) { s.BadKMSKeys[newKey] = true })
-		req := createRequest("restored", 1, map[string]string{"kmsKeyId": newKey})
-		req.VolumeContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: snapshot}}}
-		_, err := w.create(req)
+		_, err := w.create(restoreOf(snapshot, "restored", 1, map[string]string{"kmsKeyId": newKey}))
 		w.fails(err, codes.FailedPrecondition, "KMSKeyUnusable", "kms:ReEncryptFrom on the key "+oldKey, "kms:ReEncryptTo", newKey)
 	})
 }
