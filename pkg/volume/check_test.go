@@ -55,7 +55,7 @@ func TestCheckStorageClass(t *testing.T) {
 		{params{fsType: "ntfs"}, verdict{refuses: "not supported"}},
 		{params{"blockSize": "3000"}, verdict{refuses: "power of two"}},
 		{params{"blockSize": "010000"}, verdict{refuses: "power of two"}},
-		{params{"blockSize": "4s"}, verdict{refuses: "power of two"}},
+		{params{"blockSize": "4x"}, verdict{refuses: "power of two"}},
 		{params{"bytesPerInode": "4294971392"}, verdict{refuses: "1024 to 67108864"}},
 		{params{"numberOfInodes": "1M"}, verdict{refuses: "whole number"}},
 		{params{"numberOfInodes": "4294967297"}, verdict{refuses: "whole number"}},
@@ -139,7 +139,7 @@ func TestFormatNumbersMeanWhatWasTyped(t *testing.T) {
 		{"blocksize", "4Ki", "4096"}, {"blocksize", "4 KiB", "4096"}, {"blocksize", "0x1000", "4096"}, {"inodesize", "1k", "1024"},
 		{"bytesperinode", "1M", "1048576"}, {"numberofinodes", "0100000", "100000"},
 		// A volume that aws-ebs-csi-driver has formatted with these must still mount.
-		{"blocksize", "3000", "3000"}, {"blocksize", "8s", "8s"},
+		{"blocksize", "3000", "3000"}, {"blocksize", "8s", "4096"},
 	} {
 		if a, err := ParseAttributes(params{c[0]: c[1]}); err != nil || a.Context()[c[0]] != c[2] || a.Check(Ext4) != nil {
 			t.Errorf("%s: %q reads as %v, %v", c[0], c[1], a.Context(), err)

@@ -13,13 +13,13 @@ import (
 const pageSize = 4096
 
 var (
-	sizeWithUnit = regexp.MustCompile(`^(\d+) ?(?:([kmg])(?:i|ib|b)?)?$`)
-	unitShift    = map[string]int{"k": 10, "m": 20, "g": 30}
+	sizeWithUnit = regexp.MustCompile(`^(\d+) ?(?:([kmgs])(?:i|ib|b)?)?$`)
+	unitShift    = map[string]int{"s": 9, "k": 10, "m": 20, "g": 30}
 	// mkfsWord is what is safe as an argument of mkfs. A PersistentVolume may hold any such word, and must still mount.
 	mkfsWord = regexp.MustCompile(`^[0-9][0-9A-Za-z]{0,19}$`)
 )
 
-// parseSize reads 4096, 0x1000, 4k or 4Ki. Unlike mkfs, it does not take a leading zero for octal.
+// parseSize reads 4096, 0x1000, 4k, 4Ki or 8s (sectors). Unlike mkfs, it does not take a leading zero for octal.
 func parseSize(text string, takesUnit bool) (int64, bool) {
 	if digits, ok := strings.CutPrefix(clean(text), "0x"); ok {
 		n, err := strconv.ParseUint(digits, 16, 63)
