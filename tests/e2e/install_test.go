@@ -22,10 +22,12 @@ func TestInstall(t *testing.T) {
 	c := cluster.Fresh(t, cluster.Options{
 		Instance: ec2sim.Instance{Metadata: ec2sim.MetadataOutOfReach},
 		Kubelet:  "registerWithTaints: [{key: other, effect: PreferNoSchedule}, {key: " + startupTaint + ", effect: NoSchedule}]",
+		Install:  cluster.Install{Values: "node: {trimInterval: 2s}"},
 	})
 	c.Run("ready from the Node's data", readyWithoutMetadata)
 	c.Run("start-up taint", removesStartupTaint)
 	c.Run("registration", registersAgain)
+	c.Run("trimming", trimsFreeSpace)
 	c.Run("pre-stop hook", preStopWaitsForVolumes)
 }
 
