@@ -256,7 +256,7 @@ func (c *Cloud) isStuck(ctx context.Context, k knownAttachment, o poll.Observati
 }
 
 func (c *Cloud) undoStuckAttach(ctx context.Context, key attachmentKey) error {
-	c.devices.quarantine(key.instance, c.attachments.get(key).device)
+	c.devices.markHeldByGuest(key.instance, c.attachments.get(key).device)
 	c.wasStuck.Put(key, struct{}{}, 2*stuckAfter)
 	if err := (&detachWatch{Cloud: c, key: key, oneAtATime: true}).run(ctx); err != nil {
 		return err

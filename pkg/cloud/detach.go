@@ -134,6 +134,9 @@ func (w *detachWatch) send(ctx context.Context) {
 	case err == nil:
 		w.attachments.detachAccepted(w.key, volume.Attachment{Device: aws.ToString(out.Device), State: volume.AttachmentState(out.State), Since: aws.ToTime(out.AttachTime)})
 		w.freshAsOf = w.attachments.get(w.key).startedBy
+		if w.force {
+			w.devices.markHeldByGuest(w.key.instance, aws.ToString(out.Device))
+		}
 	case provesDetached(err):
 		w.attachments.ended(w.key, sent)
 		w.freshAsOf = time.Time{}

@@ -69,7 +69,15 @@ type deviceTable struct {
 	inUse map[string]deviceUse
 	// next rotates through the names, since a guest may still hold one that was just freed.
 	next int
+	// heldByGuest says until when a name is avoided that EC2 would accept, and then never finish attaching.
+	heldByGuest map[string]time.Time
 }
+
+func newDeviceTable() *deviceTable {
+	return &deviceTable{inUse: map[string]deviceUse{}, heldByGuest: map[string]time.Time{}}
+}
+
+func (t *deviceTable) isHeldByGuest(name string) bool { return time.Now().Before(t.heldByGuest[name]) }
 
 type deviceUse struct {
 	volume volume.ID
@@ -129,7 +137,7 @@ func (d *deviceNames) update(id volume.InstanceID, i instance, cards int32) {
 	defer d.mu.Unlock()
 	table, ok := d.tables.Get(id)
 	if !ok {
-		table = &deviceTable{inUse: map[string]deviceUse{}}
+		table = newDeviceTable()
 	}
 	table.read, table.cards = time.Now(), cards
 	maps.DeleteFunc(table.inUse, func(_ string, use deviceUse) bool { return table.read.After(use.until) })
@@ -146,7 +154,7 @@ func (d *deviceNames) reserve(key attachmentKey) (s slot, ok bool) {
 	d.change(key.instance, func(t *deviceTable) {
 		// A retry keeps its name. With a new one each time, an outage of AttachVolume would use them all up.
 		for name, use := range t.inUse {
-			if use.volume == key.volume && time.Now().Before(use.until) {
+			if use.volume == key.volume && time.Now().Before(use.until) && !t.isHeldByGuest(name) {
 				s, ok = slot{name, use.card, true}, true
 				return
 			}
@@ -157,7 +165,7 @@ func (d *deviceNames) reserve(key attachmentKey) (s slot, ok bool) {
 		names := slices.Concat(preferredNames[t.next:], preferredNames[:t.next], spareNames)
 		i := slices.IndexFunc(names, func(name string) bool {
 			_, used := t.inUse[name]
-			return !used
+			return !used && !t.isHeldByGuest(name)
 		})
 		if ok = i >= 0; !ok {
 			return
@@ -196,4 +204,22 @@ func (d *deviceNames) quarantine(id volume.InstanceID, name string) {
 		t.inUse[devicePath(name)] = deviceUse{until: time.Now().Add(quarantineFor)}
 		t.read = time.Time{}
 	})
+}
+
+// markHeldByGuest sets aside a name whose attach got stuck, or whose detach was forced. A former leader may have
+// forced its neighbours off too, so the next name is picked far from it.
+func (d *deviceNames) markHeldByGuest(id volume.InstanceID, name string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	table, ok := d.tables.Get(id)
+	if !ok {
+		table = newDeviceTable()
+	}
+	name = devicePath(name)
+	delete(table.inUse, name)
+	table.heldByGuest[name], table.read = time.Now().Add(quarantineFor), time.Time{}
+	if i := slices.Index(preferredNames, name); i >= 0 {
+		table.next = (i + len(preferredNames)/2) % len(preferredNames)
+	}
+	d.tables.Put(id, table, quarantineFor)
 }

@@ -151,3 +151,32 @@ func TestLostZoneIsLeftOnlyOnAPersonsWord(t *testing.T) {
 		equal(w, "attachments", len(w.sim.Volume(id).Attachments), 1)
 	})
 }
+
+func TestDeviceNameOfAForcedDetachIsNotUsedAgain(t *testing.T) {
+	for name, restarts := range map[string]bool{"forced by the process that attached": false, "forced by the next": true} {
+		t.Run(name, func(t *testing.T) {
+			inStaleWorlds(t, func(w *world) {
+				id, standby := w.twoZones()
+				forced := w.sim.Volume(id).Attachment(w.a).Device
+				if restarts {
+					w.restart()
+				}
+				var word atomic.Bool
+				word.Store(true)
+				w.cloud.SetOutOfService(func(id volume.InstanceID) bool { return word.Load() && string(id) == w.a })
+				restore := w.sim.CutOff(zoneA)
+				w.ok(w.unpublish(w.within(6*time.Minute), id, w.a))
+				w.ok(w.publish(w.within(6*time.Minute), id, standby))
+				restore()
+				word.Store(false)
+				time.Sleep(time.Minute)
+
+				w.ok(w.unpublish(w.ctx(), id, standby))
+				w.ok(w.publish(w.within(6*time.Minute), id, w.a))
+				if w.sim.Volume(id).Attachment(w.a).Device == forced {
+					w.t.Errorf("%s was used again", forced)
+				}
+			})
+		})
+	}
+}
