@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/cleat/cleat/internal/ec2sim"
+	"github.com/cleat/cleat/pkg/volume"
 	"github.com/cleat/cleat/tests/internal/cluster"
 )
 
@@ -161,8 +162,10 @@ func TestZoneFailover(t *testing.T) {
 	c.WaitDriver()
 	c.Kubectl("uncordon", cluster.Node3)
 
-	t.Log("a drill")
-	c.Cleat("failover", "pvc/"+db.claim, "--yes")
+	t.Log("the instance is terminated")
+	dead := db.node()
+	c.Kubectl("cordon", cluster.OtherNode(dead.Name))
+	dead.Terminate()
 	db.waitMoved()
 
 	t.Log("the zone is cut off")
@@ -181,15 +184,20 @@ func TestZoneFailover(t *testing.T) {
 	db.wantRecovered()
 	evicted.wantRecovered()
 	c.Kubectl("taint", "node", cluster.Node3, outOfService+"-")
-	c.DeleteStatefulSet("evicted")
-	c.WaitDriver()
 
-	t.Log("the instance is terminated")
+	t.Log("a drill takes the pod back, past the device names that the forced detaches left unusable")
 	setFencing(c, false)
-	dead := db.node()
-	c.Kubectl("cordon", cluster.OtherNode(dead.Name))
-	dead.Terminate()
+	c.Eventually("a drill can succeed", func() error {
+		_, err := c.TryCleat("", "failover", "pvc/"+db.claim, "--dry-run")
+		return err
+	})
+	c.Cleat("failover", "pvc/"+db.claim, "--yes")
 	db.waitMoved()
+	for _, event := range c.Events(db.claim) {
+		if event.Reason == string(volume.AttachStuck) {
+			t.Error(event.Message)
+		}
+	}
 }
 
 // wantNothingMoves leaves one pod alone. To the other it does what Kubernetes or an operator does some minutes later.
