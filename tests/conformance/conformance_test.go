@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/onsi/ginkgo/v2/types"
@@ -38,15 +39,21 @@ type part struct {
 	labels    string
 	processes int
 	binding   storagev1.VolumeBindingMode
+	// twoZones takes the specs of topologyFile, which the other parts leave.
+	twoZones bool
 }
+
+// topologyFile selects the specs about zones, which have no label.
+const topologyFile = "/testsuites/topology.go"
 
 // modifyStress selects the stress specs for attributes classes. They start no pod, so their claims must bind without one.
 const modifyStress = "(Slow && /VolumeAttributesClass/)"
 
 var parts = []part{
-	{"parallel", "!Serial && !" + modifyStress, 6, storagev1.VolumeBindingWaitForFirstConsumer},
-	{"serial", "Serial", 1, storagev1.VolumeBindingWaitForFirstConsumer},
-	{"immediate", "!Serial && " + modifyStress, 4, storagev1.VolumeBindingImmediate},
+	{"parallel", "!Serial && !" + modifyStress, 6, storagev1.VolumeBindingWaitForFirstConsumer, false},
+	{"serial", "Serial", 1, storagev1.VolumeBindingWaitForFirstConsumer, false},
+	{"immediate", "!Serial && " + modifyStress, 4, storagev1.VolumeBindingImmediate, false},
+	{"zones", "", 2, storagev1.VolumeBindingWaitForFirstConsumer, true},
 }
 
 // The suite's expansions use the class's filesystem, and growing a mounted ext4 needs CAP_SYS_RESOURCE.
@@ -90,9 +97,9 @@ func TestConformance(t *testing.T) {
 }
 
 func (p part) run(t *testing.T) types.SpecReports {
-	c := cluster.Fresh(t, cluster.Options{Snapshots: true, Images: []string{filepath.Join(*tools, "agnhost.tar")}})
+	c := cluster.Fresh(t, cluster.Options{Snapshots: true, SecondZone: p.twoZones, Images: []string{filepath.Join(*tools, "agnhost.tar")}})
 	for name, image := range standIns {
-		for _, node := range []string{cluster.Node1, cluster.Node2} {
+		for _, node := range strings.Fields(c.Kubectl("get", "nodes", "--output=jsonpath={.items[*].metadata.name}")) {
 			c.Node(node).Run("ctr --namespace k8s.io images tag " + image + " " + name)
 		}
 	}
@@ -104,10 +111,14 @@ func (p part) run(t *testing.T) types.SpecReports {
 	c.Must(err)
 	report := filepath.Join(output, p.name+".json")
 	c.Must(os.RemoveAll(report))
+	files := "--skip-file=" + topologyFile
+	if p.twoZones {
+		files = "--focus-file=" + topologyFile
+	}
 	// With no key, the suite skips what needs SSH. It would otherwise take the user's.
 	err = c.Stream(os.Stdout, "env", "KUBE_SSH_KEY_PATH=/dev/null", filepath.Join(*tools, "ginkgo"),
 		"--no-color", "--silence-skips", "--timeout=1h", fmt.Sprint("--procs=", p.processes), "--label-filter="+p.labels,
-		"--focus="+*focus, "--skip="+leftOut, "--output-dir="+output, "--json-report="+p.name+".json",
+		"--focus="+*focus, "--skip="+leftOut, files, "--output-dir="+output, "--json-report="+p.name+".json",
 		filepath.Join(*tools, "suite.test"), "--", "--storage.testdriver="+driver, "--provider=skeleton")
 	if err != nil {
 		t.Errorf("the suite: %v", err)
@@ -118,7 +129,9 @@ func (p part) run(t *testing.T) types.SpecReports {
 		waitAllDeleted(c)
 	}
 	inPart := types.MustParseLabelFilter(p.labels)
-	return slices.DeleteFunc(specs, func(spec types.SpecReport) bool { return !inPart(spec.Labels()) })
+	return slices.DeleteFunc(specs, func(spec types.SpecReport) bool {
+		return !inPart(spec.Labels()) || strings.HasSuffix(spec.LeafNodeLocation.FileName, topologyFile) != p.twoZones
+	})
 }
 
 func readSpecs(file string) (specs types.SpecReports, err error) {

@@ -39,8 +39,6 @@ var skips = []skip{
 		"EBS reports no free capacity"},
 	{`doesn't specify performance test options`, 2,
 		"they assert speed, which `make bench` measures"},
-	{`Not enough topologies`, 2,
-		"both nodes are in one zone"},
 	{`immediate is not compatible with a multi-topology|ephemeral volumes with immediate binding`, 5,
 		"the suite binds no ephemeral volume at once for a driver that has zones"},
 	{leftOut + `.*: $`, 3,
