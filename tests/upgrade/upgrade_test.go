@@ -41,7 +41,9 @@ type use struct {
 var uses = []use{
 	{"a writing pod", writingPod},
 	{"a raw block volume", blockVolume},
+	{"a read-only block volume's loop device", readOnlyBlock},
 	{"a volume with an attributes class", attributesClass},
+	{"the tags that keep IOPS in step with size", iopsRatio},
 	{"snapshots", snapshots},
 	{"the tag synced-tags", syncedTags},
 	{"the annotation auto-grow-history", autoGrowHistory},

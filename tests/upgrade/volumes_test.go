@@ -48,6 +48,37 @@ func blockVolume(u *upgrade) func() {
 	}
 }
 
+// readOnlyBlock has the new plugin remove the loop device that the old one made, which it knows only by its label.
+func readOnlyBlock(u *upgrade) func() {
+	u.CreateClaim(cluster.Claim{Name: "read-only", Block: true})
+	u.RunPod(cluster.Pod{Name: "read-only", Claim: "read-only", Node: steadyNode, Edit: func(pod *corev1.Pod) {
+		pod.Spec.Volumes[0].PersistentVolumeClaim.ReadOnly = true
+	}})
+	wantReadOnly := func() {
+		u.Exec("read-only", "head -c 512 /dev/data >/dev/null")
+		_, err := u.TryExec("read-only", "echo written | dd of=/dev/data conv=fsync")
+		u.want("a write fails", err != nil, true)
+	}
+	wantReadOnly()
+	return func() {
+		wantReadOnly()
+		u.DeletePod("read-only")
+		u.WaitDetached(u.PV("read-only").Name) // a loop device that is left would keep the disk busy
+	}
+}
+
+func iopsRatio(u *upgrade) func() {
+	u.Apply(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: ratio}, provisioner: ebs.csi.aws.com, allowVolumeExpansion: true,
+  parameters: {type: io2, iopsPerGB: "50", allowAutoIOPSIncreaseOnModify: "true", csi.storage.k8s.io/fstype: xfs}}`)
+	id := u.run(cluster.Claim{Name: "ratio", Class: "ratio", Size: "4Gi"}, steadyNode)
+	u.want("the volume's IOPS", u.EC2.Volume(id).IOPS, 200)
+	return func() {
+		u.Resize("ratio", "6Gi")
+		u.waitCapacity("ratio", "6Gi")
+		u.want("the grown volume's IOPS", u.EC2.Volume(id).IOPS, 300)
+	}
+}
+
 func attributesClass(u *upgrade) func() {
 	id := u.run(cluster.Claim{Name: "fast"}, steadyNode)
 	setThroughput := func(throughput int) {
