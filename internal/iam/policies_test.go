@@ -251,11 +251,11 @@ func TestPolicyAllowsAVolumesLifeWithItsFeaturesAndNoOthers(t *testing.T) {
 		"cluster":       {"prod", controllerPolicy(iam.Controller{ClusterID: "prod", InstanceTag: "eks:cluster-name=prod"}), ofCluster},
 	}
 	for _, f := range iam.Features {
-		allowed := append(map[iam.Feature][]iam.Feature{
+		implied := map[iam.Feature][]iam.Feature{
 			iam.AnySnapshot: {iam.Snapshots}, iam.SnapshotLocks: {iam.Snapshots}, iam.FastRestore: {iam.Snapshots}, iam.GroupSnapshots: {iam.Snapshots},
 			iam.GroupsBesideAnyVolume: {iam.GroupSnapshots, iam.Snapshots}, iam.Health: {iam.Initialization}, iam.Initialization: {iam.Health},
-		}[f], f)
-		cases["only "+string(f)] = testCase{"prod", controllerPolicy(iam.Controller{ClusterID: "prod", Features: []string{string(f)}}), allowed}
+		}[f]
+		cases["only "+string(f)] = testCase{"prod", controllerPolicy(iam.Controller{ClusterID: "prod", Features: []string{string(f)}}), append(implied, f)}
 	}
 	for name, c := range cases {
 		inAccount(t, name, func(t *testing.T, sim *ec2sim.Sim) {
