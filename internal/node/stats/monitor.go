@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kube/usage"
 	"github.com/cleat/cleat/internal/sleep"
 	"github.com/cleat/cleat/pkg/driver"
@@ -23,8 +24,6 @@ import (
 
 const (
 	sampleInterval = 5 * time.Second
-	// reminder is how often the Event of a lasting condition is repeated: Kubernetes drops one after an hour.
-	reminder = 30 * time.Minute
 	// failedStageTTL ends the condition of a stage that kubelet has stopped trying. It tries every two minutes, and may send no unstage.
 	failedStageTTL = 5 * time.Minute
 )
@@ -159,7 +158,7 @@ func (m *monitor) update(handle volume.ID) {
 			c = ended[at]
 			ended = slices.Delete(ended, at, at+1)
 		}
-		if c.Notice = notice; i < len(counted) && time.Since(c.notified) >= reminder {
+		if c.Notice = notice; i < len(counted) && time.Since(c.notified) >= kube.RepeatEventAfter {
 			c.notified = time.Now()
 			m.log.Warn("a volume is unhealthy", "volume", handle, "reason", notice.Reason)
 			m.notify(handle, notice)
