@@ -6,6 +6,7 @@ import (
 	"github.com/cleat/cleat/internal/controller/deletionhold"
 	"github.com/cleat/cleat/internal/controller/failover"
 	"github.com/cleat/cleat/internal/controller/feature"
+	"github.com/cleat/cleat/internal/controller/health"
 	"github.com/cleat/cleat/internal/controller/labeltags"
 	"github.com/cleat/cleat/internal/controller/resize"
 	"github.com/cleat/cleat/internal/controller/snapshot"
@@ -23,5 +24,6 @@ func newFeatures() []feature.Feature[*cloud.Cloud] {
 		&autogrow.Feature[*cloud.Cloud]{},
 		&labeltags.Feature[*cloud.Cloud]{},
 		&deletionhold.Feature[*cloud.Cloud]{},
+		&health.Feature[*cloud.Cloud]{},
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/cleat/cleat/internal/controller/feature"
+	"github.com/cleat/cleat/internal/controller/health"
 	"github.com/cleat/cleat/internal/server"
 	"github.com/cleat/cleat/internal/server/instance"
 	"github.com/cleat/cleat/pkg/cloud"
@@ -112,6 +113,7 @@ func run(ctx context.Context, o options) error {
 	groups := driver.GroupConfig{Cloud: ebs, Tagging: o.tagging}
 	var service csi.ControllerServer
 	if cluster == nil {
+		config.Health = health.OfAccount(ebs)
 		service = driver.NewController(config)
 	} else {
 		service, plugin.Tasks = cluster.assemble(o, config, &groups, ebs)

@@ -76,6 +76,8 @@ controller:
   deletionHold: ""
   # How long a zone may be silent before its Multi-AZ volumes are moved out, such as 5m. If blank, a person decides.
   lostZoneTimeout: ""
+  # How often EC2's checks of each volume are read, at most. If blank, 1m. 0s turns that off.
+  volumeHealthInterval: ""
 
   region: ""
   k8sTagClusterId: ""

@@ -64,6 +64,8 @@ type ControllerConfig struct {
 	TagNew func(context.Context, volume.Claim, map[string]string) map[string]string
 	// Guard says why this controller must not change anything now, or nil.
 	Guard func() error
+	// Health answers the health RPCs. Without it they are not offered.
+	Health ControllerHealth
 }
 
 type controller struct {
@@ -87,7 +89,7 @@ func NewController(config ControllerConfig) csi.ControllerServer {
 
 func (c *controller) ControllerGetCapabilities(context.Context, *csi.ControllerGetCapabilitiesRequest) (*csi.ControllerGetCapabilitiesResponse, error) {
 	reply := &csi.ControllerGetCapabilitiesResponse{}
-	for _, rpc := range []csi.ControllerServiceCapability_RPC_Type{
+	for _, rpc := range append([]csi.ControllerServiceCapability_RPC_Type{
 		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME,
 		csi.ControllerServiceCapability_RPC_PUBLISH_UNPUBLISH_VOLUME,
 		csi.ControllerServiceCapability_RPC_LIST_VOLUMES,
@@ -100,7 +102,7 @@ func (c *controller) ControllerGetCapabilities(context.Context, *csi.ControllerG
 		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS,
 		csi.ControllerServiceCapability_RPC_GET_SNAPSHOT,
 		// Not SINGLE_NODE_MULTI_WRITER: the attacher would then send modes that aws-ebs-csi-driver's plugins refuse.
-	} {
+	}, c.healthCapabilities()...) {
 		if c.OmitPublishedNodes && rpc == csi.ControllerServiceCapability_RPC_LIST_VOLUMES_PUBLISHED_NODES {
 			continue
 		}

@@ -14,12 +14,8 @@ import (
 
 // allowedSkips gives, for each skip that is acceptable, the capability that must be absent.
 var allowedSkips = map[string]string{
-	"ControllerGetVolumeHealth not supported":              "controller GET_VOLUME_HEALTH",
-	"ControllerListVolumeHealth not supported":             "controller LIST_VOLUME_HEALTH",
 	"ControllerPublishVolume.readonly field not supported": "controller PUBLISH_READONLY",
 	"GetCapacity not supported":                            "controller GET_CAPACITY",
-	"NodeGetStorageHealth not supported":                   "node GET_STORAGE_HEALTH",
-	"NodeGetVolumeHealth not supported":                    "node GET_VOLUME_HEALTH",
 	"SNAPSHOT_ACCESSIBILITY_CONSTRAINTS not supported":     "plugin SNAPSHOT_ACCESSIBILITY_CONSTRAINTS",
 }
 

@@ -28,7 +28,7 @@ const (
 )
 
 // BenchmarkControllerMemory fills the caches, changes every object once, and detaches and
-// attaches many volumes at once, all under drift checks that follow one another closely.
+// attaches many volumes at once, all under drift checks and health checks that follow one another closely.
 func BenchmarkControllerMemory(b *testing.B) {
 	for name, streams := range map[string]bool{"streamed lists": true, "paged lists": false} {
 		b.Run(name, func(b *testing.B) {
@@ -50,7 +50,7 @@ func measure(b *testing.B, streamsLists bool) {
 	must(b, os.WriteFile(kubeconfig, fmt.Appendf(nil,
 		`{"current-context":"c","contexts":[{"name":"c","context":{"cluster":"c"}}],"clusters":[{"name":"c","cluster":{"server":%q}}]}`, server.URL), 0o600))
 
-	controller := r.Controller("--kubeconfig="+kubeconfig, "--drift-interval=5s", "--failover=act")
+	controller := r.Controller("--kubeconfig="+kubeconfig, "--drift-interval=5s", "--failover=act", "--volume-health-interval=4s")
 	controller.Env["POD_NAMESPACE"] = "kube-system"
 	defer controller.Kill()
 	rig.Run(b, controller)
@@ -71,6 +71,9 @@ func measure(b *testing.B, streamsLists bool) {
 	}
 	earlier := checks()
 	await(b, "two more drift checks have run", func() bool { return checks() >= earlier+2 })
+	await(b, "the health of every volume has been read", func() bool {
+		return slices.ContainsFunc(r.Sim.Calls("DescribeVolumeStatus"), func(c ec2sim.Call) bool { return c.Names(last) && c.Code == "" && !c.End.IsZero() })
+	})
 	waitForNoDrift()
 	b.ReportMetric(mebibytes(b, controller.Pid(), "VmHWM"), "MiB-peak")
 	b.ReportMetric(mebibytes(b, controller.Pid(), "VmRSS"), "MiB-resident")

@@ -49,6 +49,9 @@ spec:
             {{- with $controller.lostZoneTimeout }}
             - --lost-zone-timeout={{ . }}
             {{- end }}
+            {{- with $controller.volumeHealthInterval }}
+            - --volume-health-interval={{ . }}
+            {{- end }}
             {{- with $controller.k8sTagClusterId }}
             - {{ print "--k8s-tag-cluster-id=" . | quote }}
             {{- end }}

@@ -35,7 +35,7 @@ It renders nothing. Helm goes through the templates from z to a, so this one com
   {{- else if has $key (list "maxUnavailable" "minAvailable") }}
     {{- $_ := set $given $key (toString $value | nospace) }}
     {{- if not (regexMatch "^((0|[1-9][0-9]*)%?)?$" (get $given $key)) }}{{ $_ := set $problems $path "must be a whole number or a percentage" }}{{ end }}
-  {{- else if has $key (list "deletionHold" "lostZoneTimeout" "trimInterval") }}
+  {{- else if has $key (list "deletionHold" "lostZoneTimeout" "trimInterval" "volumeHealthInterval") }}
     {{- $_ := set $given $key (include "cleat.duration" (list $problems $path $value (ternary "dhms" "hms" (eq $key "deletionHold")))) }}
   {{- else if kindIs "string" $default }}
     {{- if kindIs "string" $value }}{{ $_ := set $given $key (trim $value) }}{{ end }}

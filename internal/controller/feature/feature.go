@@ -61,6 +61,8 @@ type Spec struct {
 	Caches []inventory.Informer
 	// Permissions are those that the feature needs, beyond reading its caches.
 	Permissions []Permission
+	// Denied returns AWS's refusal of a call that the feature needs, or nil. The loops go on, since only they can try again.
+	Denied func() error
 	// KeepsKey selects the labels and annotations that the caches must keep for the feature.
 	KeepsKey func(key string) bool
 

@@ -20,6 +20,7 @@ const checkEvery = time.Second
 type monitor struct {
 	caches      []inventory.Informer
 	permissions permissionCheck
+	denied      func() error
 	log         *slog.Logger
 	stopped     prometheus.Gauge
 
@@ -31,7 +32,7 @@ type monitor struct {
 func newMonitor(env Env, spec *Spec, stopped prometheus.Gauge) *monitor {
 	log := env.Log.With("feature", spec.Name)
 	return &monitor{
-		caches: spec.Caches, log: log, stopped: stopped, changed: make(chan struct{}),
+		caches: spec.Caches, denied: spec.Denied, log: log, stopped: stopped, changed: make(chan struct{}),
 		permissions: permissionCheck{reviews: env.Inventory.API.AuthorizationV1().SelfSubjectAccessReviews(), needed: spec.Permissions, log: log},
 	}
 }
@@ -42,12 +43,15 @@ func (m *monitor) run(ctx context.Context) {
 		filling, err := checkCaches(m.caches)
 		err = errors.Join(err, missing)
 		m.setReady(err == nil && filling == nil)
+		advice := "If it lacks a permission, turn it on with the chart's value: its flag alone grants none"
+		if err == nil && m.denied != nil {
+			err, advice = m.denied(), "It resumes by itself once AWS allows the call"
+		}
 		switch {
 		case err != nil && !reported:
 			reported = true
 			m.stopped.Set(1)
-			m.log.Error("this feature is stopped, and all others go on. If it lacks a permission, turn it on with the chart's value: "+
-				"its flag alone grants none", "error", err)
+			m.log.Error("this feature is stopped, and all others go on. "+advice, "error", err)
 		case err == nil && filling == nil && reported:
 			reported = false
 			m.stopped.Set(0)
