@@ -20,7 +20,10 @@ groups:
           description: The controller's log names the other one's namespace. Remove one of the two.
 
       - alert: CleatEC2Denied
-        expr: sum by (request, code) (rate(aws_ebs_csi_api_request_errors_total{code=~"UnauthorizedOperation|AuthFailure|NoCredentials|RequestExpired|ExpiredToken|InvalidClientTokenId|SignatureDoesNotMatch"}[10m])) > 0
+        # Without DescribeVolumeStatus, volumes go on working and only their health is unknown.
+        expr: |
+          sum by (request, code) (rate(aws_ebs_csi_api_request_errors_total{code=~"UnauthorizedOperation|AuthFailure|NoCredentials|RequestExpired|ExpiredToken|InvalidClientTokenId|SignatureDoesNotMatch"}[10m])) > 0
+            unless on (request, code) aws_ebs_csi_api_request_errors_total{request="DescribeVolumeStatus", code="UnauthorizedOperation"}
         for: 15m
         labels: { severity: critical }
         annotations:
@@ -57,7 +60,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: The feature {{ $labels.feature }} is turned on but cannot run.
-          description: The controller's log names the permission that it lacks. Turn the feature on with the chart's value, which also grants that.
+          description: The controller's log names the permission that it lacks. For one in Kubernetes, turn the feature on with the chart's value, which also grants it. For an EC2 action, add it to the IAM policy.
 
       - alert: CleatDetachStuck
         expr: max by (volume_id, instance_id) (aws_ebs_csi_ec2_detach_pending_seconds_total) > 300
@@ -82,12 +85,40 @@ groups:
           summary: EC2 and Kubernetes disagree about {{ $value }} volumes ({{ $labels.kind }}).
           description: Events name the volumes. Cleat never detaches a stray one, which may be someone's rescue work.
 
+  - name: cleat-volumes
+    rules:
+      - alert: CleatVolumeInaccessible
+        expr: max by (volume_id, claim_namespace, claim, reason) (cleat_volume_condition{reason=~"IODisabled|IOPerformanceStalled|VolumeFailed|VolumeMissing"})
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.volume_id }} of {{ $labels.claim_namespace }}/{{ $labels.claim }} cannot be used: {{ $labels.reason }}."
+          description: The claim's Events give the next step. Cleat never enables a volume's I/O again by itself.
+
+      - alert: CleatVolumeDegraded
+        expr: max by (volume_id, claim_namespace, claim) (cleat_volume_condition{reason=~"IOPerformanceDegraded|IOPerformanceSeverelyDegraded"})
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "EC2 finds {{ $labels.volume_id }} of {{ $labels.claim_namespace }}/{{ $labels.claim }} slower than it should be."
+          description: The cause is in EBS. If it lasts, ask AWS Support, or restore a snapshot to a new claim.
+
+      - alert: CleatStandbyNotReady
+        expr: max by (volume_id, claim_namespace, claim) (cleat_volume_condition{reason=~"ReplicationOutOfSync|StandbyNotReady"})
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The Multi-AZ volume {{ $labels.volume_id }} of {{ $labels.claim_namespace }}/{{ $labels.claim }} would not outlive its zone."
+          description: Its standby lacks writes, or EC2 would refuse a failover. Take a backup, and keep its pod in the active zone.
+
   - name: cleat-both
     rules:
       - alert: CleatCallsFailing
+        # DeleteVolume answers FailedPrecondition for as long as a volume is held.
         expr: |
-          sum by (method) (rate(cleat_csi_call_duration_seconds_count{code!="OK"}[10m]))
-            / sum by (method) (rate(cleat_csi_call_duration_seconds_count[10m])) > 0.5
+          sum by (method) (
+            rate(cleat_csi_call_duration_seconds_count{code!="OK"}[10m])
+              unless cleat_csi_call_duration_seconds_count{method="DeleteVolume", code="FailedPrecondition"}
+          ) / sum by (method) (rate(cleat_csi_call_duration_seconds_count[10m])) > 0.5
         for: 20m
         labels: { severity: warning }
         annotations:
@@ -127,6 +158,14 @@ groups:
         annotations:
           summary: The mount of {{ $labels.volume_id }} is dead under a running pod.
           description: Its filesystem has shut down or its disk is gone. Delete the pod, so that the volume is mounted anew.
+
+      - alert: CleatVolumeStalled
+        expr: cleat_node_volume_condition{reason="IOPerformanceStalled"} == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.volume_id }} has requests waiting at {{ $labels.instance }}, and completes none."
+          description: Its pods hang in their I/O. Check the volume's status in EC2, and the node's dmesg.
 
       - alert: CleatAutoGrowCannotHelp
         expr: max by (reason) (cleat_auto_grow_troubled_claims{reason!="AutoGrowReported"}) > 0
