@@ -119,7 +119,7 @@ func (a *app) rootCommand() *cobra.Command {
 	complete(root, "namespace", a.completeNamespaces)
 	complete(root, "context", a.completeContexts)
 	root.AddCommand(a.explainCommand(), a.volumesCommand(), a.doctorCommand(), a.orphansCommand())
-	root.AddCommand(a.policyCommand(), a.verifyCommand())
+	root.AddCommand(a.topCommand(), a.policyCommand(), a.verifyCommand())
 	root.AddCommand(a.databaseCommands()...)
 	return root
 }
