@@ -39,6 +39,7 @@ controller:
   labelTagsAllow: []
   deletionHold: ""
   lostZoneTimeout: ""
+  volumeHealthInterval: ""
   region: ""
   k8sTagClusterId: ""
   extraVolumeTags: {}

@@ -211,6 +211,7 @@ spec:
             - --timeout=60s
             - --worker-threads=100
             - --retry-interval-max=1m
+            - --resync-period=30s
             - --extra-create-metadata=true
           volumeMounts:
             - { name: socket-dir, mountPath: /var/lib/csi/sockets/pluginproxy/ }
