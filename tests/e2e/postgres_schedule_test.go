@@ -71,7 +71,7 @@ func (p *postgresTest) wantOnlyBackupWrites(account *kubernetes.Clientset) {
 	claim := "/api/v1/namespaces/" + p.Namespace + "/persistentvolumeclaims/data-postgres-0"
 	tryWrites(p.t, account, []write{
 		{claim, `{"metadata": {"labels": {"backup.ebs.csi.aws.com/new": "true"}}}`, ""},
-		{claim, `{"metadata": {"labels": {"app": null}}}`, onlyLabels},
+		{claim, `{"metadata": {"labels": {"new": "label"}}}`, onlyLabels},
 		{claim, `{"metadata": {"annotations": {"new": "annotation"}}}`, onlyLabels},
 		{claim, `{"metadata": {"finalizers": null}}`, onlyLabels},
 		{claim, `{"metadata": {"ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": "gone", "uid": "1"}]}}`, onlyLabels},
