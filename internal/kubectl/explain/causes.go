@@ -270,8 +270,8 @@ func (vs *volumeState) blockedBy(step Step, e reportedError, node string) Step {
 	if e.reason == volume.ZoneMismatch && vs.pvName() == "" && vs.id == "" {
 		a = advice{cause: "The volume cannot be made in the zones on offer: {error}", next: "Do as the message says; the claim is retried by itself."}
 	}
-	if strings.Contains(a.next, "{correction}") {
-		a.next = strings.Replace(a.next, "{correction}", vs.correction(step, e.Message), 1)
+	if before, ok := strings.CutSuffix(a.next, "{correction}"); ok {
+		a.next = before + vs.correction(step, e.Message)
 	}
 	words := strings.NewReplacer(
 		"{call}", cmp.Or(ec2Call.FindString(e.Message), "the controller's calls"),
