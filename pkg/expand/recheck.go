@@ -27,14 +27,19 @@ func (c *Controller) Recheck(ctx context.Context, id volume.ID, change volume.Ch
 		claim, err = boundClaim(ctx, inv, id)
 	}
 	var more volume.Change
+	if claim != nil && grows(claim) {
+		// Growth cannot be undone and the classes may take a while to read, so the claim is read last.
+		if more, err = c.catchUpOf(ctx, claim); err == nil {
+			claim, err = boundClaim(ctx, inv, id)
+		}
+	}
+	if err != nil {
+		return volume.Change{}, volume.Unavailable.Errorf("reading the claim of %s, to send only what it still asks for: %w", id, err)
+	}
 	if claim != nil {
 		if err := checkWanted(claim, change); err != nil {
 			return volume.Change{}, err
 		}
-		more, err = c.catchUpOf(ctx, claim)
-	}
-	if err != nil {
-		return volume.Change{}, volume.Unavailable.Errorf("reading the claim of %s, to send only what it still asks for: %w", id, err)
 	}
 	return more, nil
 }
@@ -52,10 +57,12 @@ func checkWanted(claim *corev1.PersistentVolumeClaim, change volume.Change) erro
 	return nil
 }
 
+func grows(claim *corev1.PersistentVolumeClaim) bool {
+	p := resizestatus.ProgressOf(claim)
+	return p.Requested > p.Capacity
+}
+
 func (c *Controller) catchUpOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) (volume.Change, error) {
-	if p := resizestatus.ProgressOf(claim); p.Requested <= p.Capacity {
-		return volume.Change{}, nil
-	}
 	attributes, err := c.parameters(ctx, claim, ptr.Deref(claim.Status.CurrentVolumeAttributesClassName, ""))
 	if err != nil {
 		return volume.Change{}, err

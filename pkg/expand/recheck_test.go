@@ -6,6 +6,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	clienttesting "k8s.io/client-go/testing"
 
 	"github.com/cleat/cleat/internal/testutil/kubetest"
 	"github.com/cleat/cleat/pkg/volume"
@@ -55,4 +57,22 @@ func TestRecheck(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestASizeThatIsWithdrawnWhileTheClassIsReadIsRefused(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.start(r.pv, r.claim, class("fast", volume.DriverName))
+		r.edit(kubetest.Resizing("9Gi", "9Gi", inController), func(c *corev1.PersistentVolumeClaim) { c.Status.CurrentVolumeAttributesClassName = new("fast") })
+		classIsRead := false
+		r.PrependReactor("get", "volumeattributesclasses", func(clienttesting.Action) (bool, runtime.Object, error) {
+			classIsRead = true
+			return false, nil, nil
+		})
+		lowered := r.claim.DeepCopy()
+		kubetest.Resizing("2Gi", "9Gi", inController)(lowered)
+		r.PrependReactor("get", "persistentvolumeclaims", func(clienttesting.Action) (bool, runtime.Object, error) { return classIsRead, lowered, nil })
+		if _, err := r.controller.Recheck(t.Context(), vol, volume.Change{SizeGiB: 9}); volume.ReasonOf(err) != ChangeWithdrawn {
+			t.Errorf("got %v", err)
+		}
+	})
 }
