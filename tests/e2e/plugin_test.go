@@ -233,7 +233,7 @@ func (p pluginTest) transientCauses() {
 
 // findingsInUse leaves the claim held full, and being deleted under its pod.
 func (p pluginTest) findingsInUse() {
-	p.wantFine("pv/" + p.PV("held").Name)
+	p.wantFine("pv/" + p.PV("throttled").Name)
 	staging := p.stagingPath("held")
 	p.Node(cluster.Node1).Run(fmt.Sprintf("fallocate -l $(( $(df -B1 --output=avail %s | tail -1) - 2097152 )) %[1]s/ballast", staging))
 	p.Eventually("the full disk is named", func() error {
