@@ -6,12 +6,14 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc/codes"
 
 	"github.com/cleat/cleat/internal/ec2sim"
 	"github.com/cleat/cleat/internal/keys"
+	"github.com/cleat/cleat/pkg/volume"
 )
 
 // violation names an invariant that was broken.
@@ -170,7 +172,9 @@ func (k *checker) wasTrue(c *call) bool {
 // errorWasTrue knows that the workload sends nothing malformed, and no name twice.
 func (k *checker) errorWasTrue(c *call) bool {
 	switch c.code {
-	case codes.Internal, codes.Unknown, codes.InvalidArgument, codes.OutOfRange, codes.AlreadyExists, codes.PermissionDenied:
+	case codes.InvalidArgument: // the only code on which the resizer gives up a class that EC2 has no room for
+		return c.rpc == modify && (strings.HasPrefix(c.message, string(volume.QuotaExceeded)) || strings.HasPrefix(c.message, string(volume.NoCapacity)))
+	case codes.Internal, codes.Unknown, codes.OutOfRange, codes.AlreadyExists, codes.PermissionDenied:
 		return false
 	case codes.NotFound:
 		return k.unlisted[c.node] || slices.ContainsFunc(append([]string{c.volume, c.source}, c.volumes...), func(id string) bool { return ever(k.volumes[id], c, missing) })
