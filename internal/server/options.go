@@ -48,6 +48,20 @@ func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.BoolVar(&o.Tracing, "enable-otel-tracing", false, "send OpenTelemetry traces, as the OTEL_* variables say")
 	fs.StringVar(&o.LoggingFormat, "logging-format", "text", "text or json")
 	fs.IntVarP(&o.Verbosity, "v", "v", 0, "log level: 4 and above also logs every request")
+	ignoreKlogFlags(fs)
+}
+
+// ignoreKlogFlags declares the other logging flags of aws-ebs-csi-driver, so that a takeover which has one still starts.
+func ignoreKlogFlags(fs *pflag.FlagSet) {
+	const why = "it has no effect: each line goes to standard error at once, as --v and --logging-format say"
+	for _, name := range []string{"logtostderr", "log-text-split-stream", "log-json-split-stream"} {
+		fs.Bool(name, false, why)
+		_ = fs.MarkDeprecated(name, why) // fails only for an unknown flag
+	}
+	for _, name := range []string{"vmodule", "log-flush-frequency", "log-text-info-buffer-size", "log-json-info-buffer-size"} {
+		fs.String(name, "", why)
+		_ = fs.MarkDeprecated(name, why)
+	}
 }
 
 // Refuse declares a flag of aws-ebs-csi-driver that Cleat does not support, so that using it says why.

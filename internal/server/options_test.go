@@ -1,6 +1,7 @@
 package server
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/spf13/pflag"
@@ -13,5 +14,17 @@ func TestANumberMeansWhatWasTyped(t *testing.T) {
 		if _, err := parse(fs, []string{"node"}, []string{"--limit=" + text}); err != nil || *got != want {
 			t.Errorf("%q: got %d, %v; want %d", text, *got, err, want)
 		}
+	}
+}
+
+func TestKlogsFlagsDoNotStopTheStart(t *testing.T) {
+	var o Options
+	var warnings strings.Builder
+	fs := pflag.NewFlagSet("", pflag.ContinueOnError)
+	fs.SetOutput(&warnings)
+	o.AddFlags(fs)
+	args := []string{"--logtostderr", "node", "--vmodule=cloud=5", "--log-flush-frequency", "1s", "--log-json-split-stream=false", "--v=4"}
+	if _, err := parse(fs, []string{"node"}, args); err != nil || o.Verbosity != 4 || strings.Count(warnings.String(), "has no effect") != 4 {
+		t.Errorf("got %v, the level %d and the warnings %q", err, o.Verbosity, &warnings)
 	}
 }
