@@ -178,6 +178,11 @@ func (m *zoneMove) observe(ctx context.Context, o poll.Observation[volume.Volume
 		err := m.checkHolders(ctx, obstacles, r.Instance, "it can be attached to "+string(r.Instance)+" in "+m.zone+" once it is detached there")
 		return err != nil, err
 	}
+	// A failover would let a mount from before the zone was lost write again, over all that was written since.
+	if a, _ := v.AttachmentTo(r.Instance); v.Zone != m.zone && (a.State == volume.Detaching || a.State == volume.Busy) {
+		operation.SetWaitReason(ctx, stillDetaching(v.ID, a))
+		return false, nil
+	}
 	if !m.showsAllAttachments(ctx, o) || !m.oppositeFailoverIsOver(ctx, o) {
 		operation.WaitingFor(ctx, "waiting to learn whether an earlier request for %s reached EC2", r.Volume)
 		return false, nil

@@ -152,6 +152,40 @@ func TestLostZoneIsLeftOnlyOnAPersonsWord(t *testing.T) {
 	})
 }
 
+// leaveLostZone moves the volume from w.a to the standby instance, and leaves an attachment that cannot end.
+func (w *world) leaveLostZone(standby string, ids ...string) (restore func()) {
+	w.t.Helper()
+	var word atomic.Bool
+	word.Store(true)
+	w.cloud.SetOutOfService(func(id volume.InstanceID) bool { return word.Load() && string(id) == w.a })
+	reconnect := w.sim.CutOff(zoneA)
+	for _, id := range ids {
+		w.ok(w.unpublish(w.within(6*time.Minute), id, w.a))
+		w.ok(w.publish(w.within(6*time.Minute), id, standby))
+	}
+	return func() {
+		reconnect()
+		word.Store(false)
+	}
+}
+
+func TestNoFailoverOntoAnAbandonedAttachment(t *testing.T) {
+	inStaleWorlds(t, func(w *world) {
+		id, standby := w.twoZones()
+		// The forced detach does not end, even once the zone is back. The old mount may still be there.
+		allow := w.sim.Intercept(func(c ec2sim.Call) ec2sim.Fault { return ec2sim.Fault{Stall: c.Action == "DetachVolume"} })
+		restore := w.leaveLostZone(standby, id)
+		allow()
+		restore()
+		time.Sleep(time.Minute)
+		w.ok(w.unpublish(w.ctx(), id, standby))
+
+		w.fails(w.publish(w.ctx(), id, w.a), codes.Unavailable, "detach", w.a)
+		equal(w, "writers", len(w.sim.Volume(id).Writers), 0)
+		equal(w, "failovers", len(w.sim.Failovers(id)), 1)
+	})
+}
+
 func TestDeviceNameOfAForcedDetachIsNotUsedAgain(t *testing.T) {
 	for name, restarts := range map[string]bool{"forced by the process that attached": false, "forced by the next": true} {
 		t.Run(name, func(t *testing.T) {
