@@ -143,12 +143,17 @@ func (g *groupTaker) readMembers(ctx context.Context) ([]volume.Volume, error) {
 var errInTransition = errors.New("try again when that is over")
 
 func planFor(volumes []volume.Volume) (p plan, _ error) {
+	if len(volumes) == 1 {
+		return plan{detached: volumes}, nil // one snapshot is consistent with itself, and has no strays
+	}
 	for _, v := range volumes {
-		if len(v.Attachments) == 0 {
+		// A lost zone may never finish a detach, and backups must go on in the other.
+		users := slices.DeleteFunc(slices.Clone(v.Attachments), func(a volume.Attachment) bool { return a.State == volume.Detaching && v.OnStandby(a) })
+		if len(users) == 0 {
 			p.detached = append(p.detached, v)
 			continue
 		}
-		for _, a := range v.Attachments {
+		for _, a := range users {
 			if a.State != volume.Attached {
 				return p, volume.Blocked.Because(volume.GroupInconsistent, "volume %s is %s on instance %s, so EC2 may leave it out: %w", v.ID, a.State, a.Instance, errInTransition)
 			}
@@ -158,9 +163,6 @@ func planFor(volumes []volume.Volume) (p plan, _ error) {
 			}
 		}
 		p.attached = append(p.attached, v)
-	}
-	if len(volumes) == 1 {
-		return plan{detached: volumes}, nil // one snapshot is consistent with itself, and has no strays
 	}
 	return p, nil
 }

@@ -122,6 +122,26 @@ func TestGroupThatSpansNodesIsRefused(t *testing.T) {
 	})
 }
 
+func TestGroupIsTakenWhileAZoneIsLost(t *testing.T) {
+	inStaleWorlds(t, func(w *world) {
+		data, standby := w.twoZones()
+		wal, _ := w.twoZones()
+		w.leaveLostZone(standby, data, wal)
+		w.mustGroup([]string{data, wal})
+		equal(w, "groups taken", w.applied("CreateSnapshots"), 1)
+	})
+}
+
+func TestGroupOfOneVolumeIsTakenWhereverItIs(t *testing.T) {
+	inStaleWorlds(t, func(w *world) {
+		id := w.sim.AddVolume(ec2sim.Volume{Shape: ec2sim.Shape{Type: "io2", GiB: 4, IOPS: 100, MultiAttach: true}}).ID
+		w.ok(w.sim.Attach(id, w.a, "/dev/xvdz"))
+		w.ok(w.sim.Attach(id, w.b, "/dev/xvdz"))
+		time.Sleep(time.Minute)
+		w.mustGroup([]string{id})
+	})
+}
+
 func TestVolumeAttachedMeanwhileDoesNotSlipIntoAGroup(t *testing.T) {
 	inStaleWorlds(t, func(w *world) {
 		volumes, late := w.volumesOn(w.a, 2), w.oldVolume()
