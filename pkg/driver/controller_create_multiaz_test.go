@@ -33,16 +33,17 @@ func topologyZones(v *csi.Volume) (zones []string) {
 
 func TestCreateMultiAZ(t *testing.T) {
 	inWorld(t, func(w *world) {
-		standbys := map[string]bool{}
-		for i := range 8 {
-			reply, err := w.CreateVolume(w.ctx(), replicatedIn(fmt.Sprint("pvc-", i), zoneB, thirdZone, zoneA))
+		// A pod can leave its zone only if its volumes share their standby zone, whatever their names and the order of the offer.
+		ring := []string{zoneA, zoneB, thirdZone}
+		for i := range 12 {
+			active, standby, other := ring[i%3], ring[(i+1)%3], ring[(i+2)%3]
+			offer := [][]string{{active, standby, other}, {active, other, standby}}[i%2]
+			reply, err := w.CreateVolume(w.ctx(), replicatedIn(fmt.Sprint("pvc-", i), offer...))
 			w.ok(err)
 			v := w.sim.Volume(reply.GetVolume().GetVolumeId())
-			equal(w, "topology", fmt.Sprint(topologyZones(reply.GetVolume())), fmt.Sprint([]string{zoneB, v.StandbyZone}))
-			equal(w, "active zone", v.Zone, zoneB)
-			standbys[v.StandbyZone] = true
+			equal(w, "topology", fmt.Sprint(topologyZones(reply.GetVolume())), fmt.Sprint([]string{active, standby}))
+			equal(w, "zones", [2]string{v.Zone, v.StandbyZone}, [2]string{active, standby})
 		}
-		equal(w, "standby zones", fmt.Sprint(standbys), fmt.Sprint(map[string]bool{zoneA: true, thirdZone: true}))
 
 		byID := replicatedIn("by id")
 		for _, zone := range w.sim.Zones()[:2] {

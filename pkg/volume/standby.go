@@ -1,10 +1,8 @@
 package volume
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"regexp"
 	"slices"
 )
@@ -38,7 +36,7 @@ func (s Spec) checkMultiAZ(ctx context.Context) error {
 var edgeZone = regexp.MustCompile(`\d-`)
 
 // Standbys returns the zones that the request allows for the standby of a volume that is active in the given one, the best first.
-// Their order comes from the volume's name, so that standbys spread over the zones and every try picks the same.
+// That is the next zone by name, in a ring. So all of a pod's volumes get the same two zones, and can move together.
 func (s Spec) Standbys(active Placement) ([]Placement, error) {
 	standbys := slices.DeleteFunc(slices.Clone(s.Placements), func(p Placement) bool {
 		return !p.inOtherZoneThan(active) || p.OutpostARN != "" || edgeZone.MatchString(p.Zone)
@@ -47,9 +45,10 @@ func (s Spec) Standbys(active Placement) ([]Placement, error) {
 		return nil, Blocked.Because(ZoneMismatch, "configurationType %s needs two availability zones, and only %s is on offer: "+
 			"run a node in a second zone, and list both if the class has allowedTopologies", multiAZ1, active.zoneName())
 	}
-	rank := func(p Placement) []byte { return new(sha256.Sum256([]byte(s.Name + "/" + p.zoneName())))[:] }
-	slices.SortFunc(standbys, func(a, b Placement) int { return bytes.Compare(rank(a), rank(b)) })
-	return standbys, nil
+	byName := func(a, b Placement) int { return cmp.Compare(a.zoneName(), b.zoneName()) }
+	slices.SortFunc(standbys, byName)
+	next, _ := slices.BinarySearchFunc(standbys, active, byName)
+	return slices.Concat(standbys[next:], standbys[:next]), nil
 }
 
 func (p Placement) zoneName() string { return cmp.Or(p.Zone, p.ZoneID) }
