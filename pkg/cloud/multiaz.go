@@ -214,7 +214,7 @@ func (m *zoneMove) mayStay(v volume.Volume, a volume.Attachment) bool {
 	case a.Zone == m.zone:
 		return m.request.Shared && v.MultiAttach
 	}
-	return a.Zone != "" && m.isOutOfService(a.Instance)
+	return m.isAbandoned(v, a, m.zone)
 }
 
 // inheritedUntil returns until when a former leader's requests for the volume can have an effect, if each lasts so long.

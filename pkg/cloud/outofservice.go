@@ -61,12 +61,19 @@ func (w *detachWatch) isOverdue(v volume.Volume) bool {
 	return time.Since(w.outOfServiceSince) >= outOfServiceGrace
 }
 
-// withoutAbandoned leaves out the attachments of instances that are out of service, in another zone than the user's.
+// isAbandoned reports whether an attachment in another zone than the user's is no obstacle. That takes a person's word,
+// unless the volume has left already and only the detach remains: the Node that bore the word may be deleted by then.
+func (c *Cloud) isAbandoned(v volume.Volume, a volume.Attachment, userZone string) bool {
+	if a.Zone == "" || a.Zone == userZone {
+		return false
+	}
+	return v.Zone == userZone && a.State == volume.Detaching || c.isOutOfService(a.Instance)
+}
+
+// withoutAbandoned leaves out the attachments that are no obstacle to the user.
 func (c *Cloud) withoutAbandoned(v volume.Volume, user volume.InstanceID) volume.Volume {
 	if zone, _ := c.instanceZones.Get(user); v.MultiAZ() && zone != "" {
-		v.Attachments = slices.DeleteFunc(slices.Clone(v.Attachments), func(a volume.Attachment) bool {
-			return a.Zone != "" && a.Zone != zone && c.isOutOfService(a.Instance)
-		})
+		v.Attachments = slices.DeleteFunc(slices.Clone(v.Attachments), func(a volume.Attachment) bool { return c.isAbandoned(v, a, zone) })
 	}
 	return v
 }

@@ -186,6 +186,17 @@ func TestNoFailoverOntoAnAbandonedAttachment(t *testing.T) {
 	})
 }
 
+func TestALostNodesDeletionDoesNotStrandTheVolume(t *testing.T) {
+	inStaleWorlds(t, func(w *world) {
+		id, standby := w.twoZones()
+		w.leaveLostZone(standby, id)
+		w.cloud.SetOutOfService(func(volume.InstanceID) bool { return false })
+		w.ok(w.unpublish(w.ctx(), id, standby))
+		w.ok(w.publish(w.ctx(), id, standby))
+		equal(w, "failovers", len(w.sim.Failovers(id)), 1)
+	})
+}
+
 func TestDeviceNameOfAForcedDetachIsNotUsedAgain(t *testing.T) {
 	for name, restarts := range map[string]bool{"forced by the process that attached": false, "forced by the next": true} {
 		t.Run(name, func(t *testing.T) {

@@ -211,7 +211,7 @@ func (c *controller) deleteAttachment(state *nodeState, a strandedAttachment) st
 	}
 }
 
-// mayForce reports whether a detach may be forced. It never may from a stopped instance, which could be started again.
+// mayForce reports whether --failover-force-detach-after applies. It never does to a stopped instance, which could be started again.
 func (c *controller) mayForce(state *nodeState, a strandedAttachment) bool {
 	if c.config.ForceAfter == 0 || !state.final() || a.Instance != state.instance || a.volume == "" {
 		return false
