@@ -35,18 +35,15 @@ func (h *Host) trimmable(table mountTable, p volumeMount) bool {
 		return false
 	}
 	// Kubelet stages a read-only claim as writable, and only its targets show what was asked for.
-	targets := false
 	for _, m := range table {
 		if m.filesystem != p.filesystem {
 			continue
 		}
-		if target, ok := h.volumeMountOf(m); ok && target.published {
-			if targets = true; !m.flags().readOnly() {
-				return true
-			}
+		if target, ok := h.volumeMountOf(m); ok && target.published && !m.flags().readOnly() {
+			return true
 		}
 	}
-	return !targets
+	return false
 }
 
 // Trim discards the free space in one piece of the filesystem at a Disk's TrimPath. Start at offset 0, and go on from next

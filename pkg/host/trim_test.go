@@ -93,8 +93,9 @@ func TestWhatIsNeverTrimmed(t *testing.T) {
 	for title, mount := range map[string]func(*machine, *disk){
 		"read-only":                 func(m *machine, d *disk) { m.must(d.stage(readOnlyStage)) },
 		"read-only in its only pod": func(m *machine, d *disk) { m.must(d.use().publish("a", readOnlyTarget)) },
+		"in no pod yet":             func(_ *machine, d *disk) { d.use() },
 		"turned read-only": func(m *machine, d *disk) {
-			m.must(unix.Mount("", d.use().staging(), "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+			m.must(unix.Mount("", d.use("a").staging(), "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 		},
 		"raw block": func(m *machine, d *disk) { m.must(errors.Join(d.stage(as("")), d.publish("a", as("")))) },
 		"the other driver's": func(m *machine, d *disk) {
@@ -109,7 +110,7 @@ func TestWhatIsNeverTrimmed(t *testing.T) {
 		"a disk without TRIM": func(m *machine, d *disk) {
 			m.withSysfs()
 			d.list("nvme1n1", "queue/discard_max_bytes", "0\n")
-			d.use()
+			d.use("a")
 		},
 	} {
 		t.Run(title, func(t *testing.T) {
@@ -130,6 +131,7 @@ func TestWhatIsNeverTrimmed(t *testing.T) {
 func TestAFrozenFilesystemIsNeitherTrimmedNorWaitedFor(t *testing.T) {
 	forEach(t, filesystems, func(t *testing.T, m *machine, fs volume.Filesystem) {
 		d := m.newDisk(fs, smallDisk).withGarbage()
+		m.must(d.publish("a"))
 		d.freeze(d.staging())
 		if err := d.untouchedBy(func() error {
 			_, err := m.Trim(t.Context(), d.id, d.staging(), 0)
@@ -145,7 +147,7 @@ func TestAFrozenFilesystemIsNeitherTrimmedNorWaitedFor(t *testing.T) {
 
 func TestAnUnstageDoesNotWaitForATrim(t *testing.T) {
 	forEach(t, []volume.Filesystem{volume.Ext4, volume.XFS}, func(t *testing.T, m *machine, fs volume.Filesystem) {
-		d := m.newDisk(fs, 4*gib).use()
+		d := m.newDisk(fs, 4*gib).use("a")
 		begun, ended := make(chan struct{}, 1), make(chan error)
 		go func() {
 			// This trim starts over at its end, so only the unstage can stop it.
@@ -161,7 +163,7 @@ func TestAnUnstageDoesNotWaitForATrim(t *testing.T) {
 			}
 		}()
 		<-begun
-		m.must(d.unstage())
+		m.must(errors.Join(d.unpublish("a"), d.unstage()))
 		m.wantError(<-ended, volume.NotFound, "")
 	})
 }

@@ -106,6 +106,19 @@ func (m *monitor) sample(all []host.Disk) {
 	}
 }
 
+// answering wraps a list of volumes, and leaves out those whose log page must not be asked for.
+func (m *monitor) answering(list func(context.Context) ([]host.Mounted, error)) func(context.Context) ([]host.Mounted, error) {
+	return func(ctx context.Context) ([]host.Mounted, error) {
+		volumes, err := list(ctx)
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		return slices.DeleteFunc(slices.Clone(volumes), func(v host.Mounted) bool {
+			d := m.mounted[v.Handle]
+			return d != nil && !d.answers()
+		}), err
+	}
+}
+
 // ObserveMounts implements driver.NodeHealth.
 func (m *monitor) ObserveMounts(volumes []host.Mounted) {
 	m.mu.Lock()

@@ -230,6 +230,23 @@ func TestAFailedStageIsACondition(t *testing.T) {
 	})
 }
 
+func TestAScrapeLeavesAStalledDiskAlone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := watch(t)
+		c := newCollector("i-1", w.answering(func(context.Context) ([]host.Mounted, error) {
+			return []host.Mounted{{Handle: data, ID: data, Device: "/dev/nvme1n1"}}, nil
+		}), w.pages, w.log)
+		if pages, _ := c.readAll(); len(pages) != 1 {
+			t.Errorf("a working disk gives %d pages", len(pages))
+		}
+		w.each(stallAfter, func(a *host.Activity, _ *page) { a.InFlight = 1 })
+		before := len(w.reads)
+		if c.readAll(); len(w.reads) != before {
+			t.Error("the scrape sent a command to the stalled disk")
+		}
+	})
+}
+
 func TestAllReadersShareOneLogPageASecond(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := watch(t)

@@ -28,14 +28,14 @@ func (*Feature) AddFlags(*pflag.FlagSet) {}
 // Setup implements node.Feature.
 func (*Feature) Setup(env node.Env) (node.Parts, error) {
 	source := newPages()
+	health := newMonitor(env.Host.Disks, source, env.Log, env.Metrics)
 	register := func(ctx context.Context) error {
 		instance, err := env.Info.WaitForInstance(ctx)
 		if err != nil {
 			return err
 		}
-		return env.Metrics.Register(newCollector(instance, env.Host.Volumes, source, env.Log))
+		return env.Metrics.Register(newCollector(instance, health.answering(env.Host.Volumes), source, env.Log))
 	}
-	health := newMonitor(env.Host.Disks, source, env.Log, env.Metrics)
 	tasks := []server.Task{register, health.run}
 	if env.Cluster != nil {
 		tasks = append(tasks, health.recordEvents(env.Cluster))

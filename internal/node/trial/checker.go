@@ -119,7 +119,7 @@ func (c *checker) checkOne(ctx context.Context, handle volume.ID) usage.WouldMou
 		plan, err = c.plan(ctx, request)
 	}
 	switch {
-	case err != nil && volume.KindOf(err) == volume.Internal:
+	case err != nil && (volume.KindOf(err) == volume.Internal || volume.ReasonOf(err) == volume.DeviceNotReady):
 		v.Message = err.Error()
 	case err != nil:
 		v.Verdict, v.Reason, v.Message = usage.Refuses, volume.ReasonOf(err), volume.NoticeOf(err).Message

@@ -93,6 +93,17 @@ func TestEachVolumeIsPlannedAsKubeletWouldStageIt(t *testing.T) {
 	})
 }
 
+func TestADiskThatIsLeavingIsNoRefusal(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := start(t, func(context.Context, host.StageRequest) (host.Plan, error) {
+			return host.Plan{}, volume.Unavailable.Because(volume.DeviceNotReady, "no disk")
+		}, unchanged)
+		if diff := cmp.Diff([]string{string(usage.Unknown)}, verdicts(t, c)); diff != "" {
+			t.Error(diff)
+		}
+	})
+}
+
 func TestAskingCannotLoadTheNode(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var plans atomic.Int32

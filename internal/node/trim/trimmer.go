@@ -9,6 +9,7 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/cleat/cleat/internal/sleep"
@@ -20,6 +21,8 @@ const (
 	listInterval = 30 * time.Second
 	// After each piece the disk rests restFactor times as long as the piece took, and at least leastRest.
 	restFactor, leastRest = 9, 100 * time.Millisecond
+	// A piece that takes longer than this is left to end by itself, so that a stalled disk holds up no other.
+	piecePatience = time.Minute
 	// A frozen filesystem is tried again each frozenRest, for frozenPatience.
 	frozenRest, frozenPatience = time.Second, 15 * time.Minute
 )
@@ -38,6 +41,8 @@ type trimmer struct {
 
 	listed time.Time
 	queue  []*pass
+	// running has the handles whose piece has not returned.
+	running sync.Map
 }
 
 // pass is one trim of a whole filesystem.
@@ -90,7 +95,7 @@ func (t *trimmer) queueDue() {
 // trimPiece works on the first pass in the queue, and returns how long to rest.
 func (t *trimmer) trimPiece(ctx context.Context) time.Duration {
 	p, start := t.queue[0], time.Now()
-	next, err := t.host.Trim(ctx, p.disk.Handle, p.disk.TrimPath, p.offset)
+	next, err := t.trimOrLeave(ctx, *p)
 	rest := max(restFactor*time.Since(start), leastRest)
 	if err == nil && next != 0 {
 		p.offset, p.frozenSince = next, time.Time{}
@@ -111,4 +116,29 @@ func (t *trimmer) trimPiece(ctx context.Context) time.Duration {
 		t.metrics.countError(p.disk.ID)
 	}
 	return rest
+}
+
+var errStalled = errors.New("the disk has not finished a piece")
+
+// trimOrLeave does not wait for a stalled disk, where no signal ends the call. It leaves at most one call on each.
+func (t *trimmer) trimOrLeave(ctx context.Context, p pass) (next int64, err error) {
+	if _, running := t.running.LoadOrStore(p.disk.Handle, true); running {
+		return 0, errStalled
+	}
+	type result struct {
+		next int64
+		err  error
+	}
+	done := make(chan result, 1)
+	go func() {
+		next, err := t.host.Trim(ctx, p.disk.Handle, p.disk.TrimPath, p.offset)
+		t.running.Delete(p.disk.Handle)
+		done <- result{next, err}
+	}()
+	select {
+	case r := <-done:
+		return r.next, r.err
+	case <-time.After(piecePatience):
+		return 0, errStalled
+	}
 }

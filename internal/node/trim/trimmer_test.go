@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -140,6 +141,31 @@ func TestAFrozenOrFailingVolumeHoldsUpNoOther(t *testing.T) {
 aws_ebs_csi_trim_ops_total{instance_id="i-1",volume_id="vol-00000000000000004"} 7
 `), "aws_ebs_csi_trim_ops_total"); err != nil || len(metrics.errors) != 1 {
 			t.Errorf("%v, with the errors of %v", err, metrics.errors)
+		}
+	})
+}
+
+func TestAStalledDiskHoldsUpNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m, recovers := newMachine(5), make(chan struct{})
+		defer close(recovers)
+		var calls atomic.Int32
+		m.fail = func(p piece) error {
+			if p.id != m.disks[0].ID {
+				return nil
+			}
+			calls.Add(1)
+			<-recovers
+			return unix.EIO
+		}
+		m.runFor(t, day, 2*day)
+		for n := 1; n < len(m.disks); n++ {
+			if got := m.offsets(n); !slices.Equal(got, []int64{0, 1, 2, 0, 1, 2}) {
+				t.Errorf("volume %d was trimmed at %v", n, got)
+			}
+		}
+		if calls.Load() != 1 {
+			t.Errorf("%d calls wait for the stalled disk", calls.Load())
 		}
 	})
 }
