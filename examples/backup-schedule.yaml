@@ -50,7 +50,7 @@ spec:
               image: ghcr.io/cleat/cleat:v0.1.0
               imagePullPolicy: IfNotPresent
               command: [/usr/local/bin/kubectl-cleat]
-              args: [backup, sts/postgres, --keep=48, --class=postgres]
+              args: [backup, sts/postgres, --keep=48, --series=postgres, --class=postgres]
               terminationMessagePolicy: FallbackToLogsOnError
               resources:
                 requests: { cpu: 10m, memory: 40Mi }

@@ -13,23 +13,25 @@ import (
 	"github.com/cleat/cleat/internal/kubectl/backup"
 )
 
-// runSchedule runs the example's CronJob once, under its own account, and follows the pruned backups to EC2.
+// runSchedule runs the example's CronJob twice, under its own account, and follows the pruned backup to EC2.
 func (p *postgresTest) runSchedule() {
-	const keep, separate = 2, 2
-	before := p.backups().Items
-	p.Apply(strings.NewReplacer("--keep=48", fmt.Sprint("--keep=", keep), "concurrencyPolicy:", "suspend: true\n  concurrencyPolicy:").Replace(p.Example("backup-schedule.yaml")))
-	p.Kubectl("create", "job", "now", "--from=cronjob/cleat-backup-postgres")
-	var job string
-	p.Eventually("the job has a pod", func() (err error) {
-		job, err = p.TryKubectl("", "get", "pods", "--selector=job-name=now", "--output=jsonpath={.items[0].metadata.name}")
-		return err
-	})
-	p.t.Log(p.WaitSucceeded(job))
-	p.Eventually("the new backup and the one before it are left", func() error {
-		if live := len(p.EC2.Snapshots()); live != 2*keep+separate {
+	p.Apply(strings.NewReplacer("--keep=48", "--keep=1", "concurrencyPolicy:", "suspend: true\n  concurrencyPolicy:").Replace(p.Example("backup-schedule.yaml")))
+	var job, log string
+	for _, name := range []string{"first", "second"} {
+		p.Kubectl("create", "job", name, "--from=cronjob/cleat-backup-postgres")
+		p.Eventually("the job has a pod", func() (err error) {
+			job, err = p.TryKubectl("", "get", "pods", "--selector=job-name="+name, "--output=jsonpath={.items[0].metadata.name}")
+			return err
+		})
+		log = p.WaitSucceeded(job)
+	}
+	p.Eventually("the schedule's last backup and those made by hand are left", func() error {
+		const separate = 2
+		if live := len(p.EC2.Snapshots()); live != 2*(postgresBackups+1)+separate {
 			return fmt.Errorf("EC2 has %d snapshots", live)
 		}
-		if left := p.backups().Items; len(left) != keep || left[0].Name != before[len(before)-1].Name || left[1].State != backup.Ready {
+		left := p.backups().Items
+		if last := left[len(left)-1]; len(left) != postgresBackups+1 || last.State != backup.Ready || !strings.Contains(log, "backup "+last.Name+" of") {
 			return fmt.Errorf("these are: %+v", left)
 		}
 		return nil

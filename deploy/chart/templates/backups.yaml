@@ -93,6 +93,7 @@ spec:
                 - backup
                 - {{ quote .target }}
                 - --keep={{ .keep }}
+                - --series={{ .name }}
                 {{- with .class }}
                 - --class={{ . }}
                 {{- end }}

@@ -51,7 +51,9 @@ type record struct {
 	// Groups is how many groups the whole backup has.
 	Groups int `json:"groups"`
 	// Named is set if the user chose the backup's name. Such a backup is never pruned.
-	Named   bool          `json:"named,omitempty"`
+	Named bool `json:"named,omitempty"`
+	// Series is that of --series. A run prunes only its own series.
+	Series  string        `json:"series,omitempty"`
 	Driver  string        `json:"driver"`
 	Ordinal int           `json:"ordinal"`
 	Claims  []claimRecord `json:"claims"`
@@ -94,9 +96,11 @@ type Backup struct {
 	Namespace string       `json:"namespace"`
 	Name      string       `json:"name"`
 	Source    workload.Ref `json:"source"`
-	Created   time.Time    `json:"created"`
-	State     State        `json:"state"`
-	Message   string       `json:"message,omitempty"`
+	Series    string       `json:"series,omitempty"`
+	// Created is when the last of its groups was taken, or asked for if it has not been.
+	Created time.Time `json:"created"`
+	State   State     `json:"state"`
+	Message string    `json:"message,omitempty"`
 	// Named is set if the user chose the name, so that --keep leaves the backup alone.
 	Named  bool    `json:"named"`
 	Groups []Group `json:"groups"`
@@ -192,17 +196,26 @@ func read(ctx context.Context, scope workload.Scope, selector string) (Listing, 
 }
 
 func (l *Listing) add(g Group) {
-	namespace, name, created := g.object.GetNamespace(), g.object.GetLabels()[NameLabel], g.object.GetCreationTimestamp().UTC()
+	namespace, name, created := g.object.GetNamespace(), g.object.GetLabels()[NameLabel], takenAt(g.object)
 	i := slices.IndexFunc(l.Items, func(b Backup) bool { return b.Namespace == namespace && b.Name == name && b.Source == g.record.Source })
 	if i < 0 {
 		i = len(l.Items)
-		l.Items = append(l.Items, Backup{Namespace: namespace, Name: name, Source: g.record.Source, Created: created, Named: g.record.Named})
+		l.Items = append(l.Items, Backup{Namespace: namespace, Name: name, Source: g.record.Source, Series: g.record.Series, Named: g.record.Named})
 	}
 	b := &l.Items[i]
 	b.Groups, b.wantGroups = append(b.Groups, g), max(b.wantGroups, g.record.Groups)
-	if created.Before(b.Created) {
+	if created.After(b.Created) {
 		b.Created = created
 	}
+}
+
+// takenAt can be hours after the group was asked for, since the snapshotter retries a failed one until it works.
+func takenAt(group *unstructured.Unstructured) time.Time {
+	asked := group.GetCreationTimestamp().Time
+	if taken, err := time.Parse(time.RFC3339, kubeapi.Text(group, "status", "creationTime")); err == nil && taken.After(asked) {
+		return taken.UTC()
+	}
+	return asked.UTC()
 }
 
 func (b *Backup) summarize() {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"testing"
@@ -283,6 +284,34 @@ func TestPruning(t *testing.T) {
 		}
 		w.wantStates(Ready, Pending, Pending)
 	})
+	inWorld(t, "each series has its own count", func(w *world) {
+		for range 3 {
+			for series, keep := range map[string]string{"": "1", "hourly": "2", "daily": "3"} {
+				r := w.request(keep)
+				r.Series = series
+				w.take(r)
+			}
+		}
+		listing, err := List(w.t.Context(), w.Scope(), db)
+		w.Must(err)
+		counts := map[string]int{}
+		for _, b := range listing.Items {
+			counts[b.Series]++
+		}
+		if want := map[string]int{"": 1, "hourly": 2, "daily": 3}; !maps.Equal(counts, want) {
+			w.t.Errorf("the series have %v backups, want %v", counts, want)
+		}
+	})
+	inWorld(t, "what is left of the last good backup outlasts failures", func(w *world) {
+		w.Delete("volumegroupsnapshots/" + w.take(w.request("2")).Name + "-1")
+		w.failing["-0"], w.failing["-1"] = "code = PermissionDenied", "code = PermissionDenied"
+		for range 2 {
+			if _, err := w.request("2").Take(w.t.Context()); err == nil {
+				w.t.Fatal("the backup did not fail")
+			}
+		}
+		w.wantStates(Incomplete, Failed)
+	})
 	inWorld(t, "only its own", func(w *world) {
 		named, other := w.request(""), w.request("")
 		named.Name, other.Source = "mine", workload.Ref{Kind: workload.Claim, Name: "data-db-0"}
@@ -328,6 +357,19 @@ func TestErrorsThatPass(t *testing.T) {
 			w.wantStates(Ready)
 		})
 	}
+}
+
+// Someone who looks for a backup from before the damage must not get one that was retried after it.
+func TestABackupHasTheTimeOfItsSnapshots(t *testing.T) {
+	inWorld(t, "taken late", func(w *world) {
+		late, punctual := w.take(w.request("")).Name, w.take(w.request("")).Name
+		at := time.Now().UTC().Truncate(time.Second)
+		w.Put("volumegroupsnapshots/"+late+"-1", "status: {creationTime: %q}", at.Format(time.RFC3339))
+		listing, err := List(w.t.Context(), w.Scope(), db)
+		if w.Must(err); listing.Items[0].Name != punctual || !listing.Items[1].Created.Equal(at) {
+			w.t.Errorf("the backups are %+v", listing.Items)
+		}
+	})
 }
 
 func TestMembersOfAReadyGroup(t *testing.T) {

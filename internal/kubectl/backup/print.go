@@ -1,6 +1,7 @@
 package backup
 
 import (
+	"cmp"
 	"strconv"
 
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -12,8 +13,8 @@ var stateStyles = map[State]terminal.Style{Ready: terminal.Green, Incomplete: te
 
 // Print prints the backups as a table.
 func (l Listing) Print(s *terminal.Screen, wide, headers bool) {
-	header := []string{"NAMESPACE", "NAME", "SOURCE", "STATE", "SNAPSHOTS", "SIZE", "AGE", "NAMED", "MESSAGE"}
-	from, to := 1, len(header)-2
+	header := []string{"NAMESPACE", "NAME", "SOURCE", "STATE", "SNAPSHOTS", "SIZE", "AGE", "SERIES", "NAMED", "MESSAGE"}
+	from, to := 1, len(header)-3
 	if l.allNamespaces {
 		from = 0
 	}
@@ -30,7 +31,7 @@ func (l Listing) Print(s *terminal.Screen, wide, headers bool) {
 		rows = append(rows, []terminal.Span{
 			text(b.Namespace), text(b.Name), text(b.Source.String()), stateStyles[b.State].Text(string(b.State)),
 			terminal.Plain.Textf("%d/%d", b.readyMembers(), len(b.members())), text(size.String()), text(terminal.Age(b.Created, l.now)),
-			text(strconv.FormatBool(b.Named)), text(b.Message),
+			text(cmp.Or(b.Series, "<none>")), text(strconv.FormatBool(b.Named)), text(b.Message),
 		}[from:to])
 	}
 	if header = header[from:to]; !headers || len(rows) == 0 {

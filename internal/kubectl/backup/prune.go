@@ -48,20 +48,25 @@ func (r *Retention) String() string {
 // Type implements pflag.Value.
 func (*Retention) Type() string { return "COUNT|AGE" }
 
-// expired returns the backups of a source to delete, given all backups, oldest first.
+// own returns the backups that the request may prune.
+func (r Request) own(all []Backup) []Backup {
+	return slices.DeleteFunc(slices.Clone(all), func(b Backup) bool { return b.Source != r.Source || b.Series != r.Series || b.Named })
+}
+
+// expired returns the backups to delete, given those of one series, oldest first.
 //
 // Only ready backups count, and the newest of them always stays. Of those that are not ready and are newer than that,
 // the pending ones stay, since a first snapshot can take hours, and so does the last failure, to show its cause.
-func (r *Retention) expired(all []Backup, source workload.Ref, now time.Time) (expired []Backup) {
+// While none is ready, every backup with a ready group stays: it may be all that a replica has.
+func (r *Retention) expired(all []Backup, now time.Time) (expired []Backup) {
 	if *r == (Retention{}) {
 		return nil
 	}
 	ready, failed := 0, 0
+	noneReady := !slices.ContainsFunc(all, func(b Backup) bool { return b.State == Ready })
 	for _, b := range slices.Backward(all) {
 		var keep bool
 		switch {
-		case b.Source != source || b.Named:
-			continue
 		case b.State == Ready:
 			ready++
 			keep = ready == 1 || ready <= r.count || now.Sub(b.Created) < r.age
@@ -72,7 +77,7 @@ func (r *Retention) expired(all []Backup, source workload.Ref, now time.Time) (e
 			keep = ready == 0
 		default:
 			failed++
-			keep = ready == 0 && failed == 1
+			keep = ready == 0 && failed == 1 || noneReady && slices.ContainsFunc(b.Groups, func(g Group) bool { return g.State == Ready })
 		}
 		if !keep {
 			expired = append(expired, b)
@@ -92,7 +97,7 @@ func (r Request) prune(ctx context.Context) (pruned []string, err error) {
 	if err != nil {
 		return pruned, err
 	}
-	for _, b := range r.Keep.expired(listing.Items, r.Source, r.Now()) {
+	for _, b := range r.Keep.expired(r.own(listing.Items), r.Now()) {
 		for _, g := range b.Groups {
 			err := r.Dynamic.Resource(groups).Namespace(r.Namespace).Delete(ctx, g.Name, workload.Only(g.object))
 			if kube.IgnoreNotFound(err) != nil {

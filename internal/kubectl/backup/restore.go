@@ -145,6 +145,9 @@ func (r Restore) describe(ctx context.Context, b *Backup, result *Restored) erro
 		}
 		for j, member := range g.Members {
 			claim := r.claimObject(g.record, g.record.Claims[j], member, result.For)
+			if b.Source.Kind != workload.Claim && claim.Name == result.For.Name+"-"+member.Claim {
+				result.Notes.Add("The pod names the claim %s directly. Change its claimName to %s, or the copy would use the original's volume.", member.Claim, claim.Name)
+			}
 			if r.Zone != "" {
 				metav1.SetMetaDataAnnotation(&claim.ObjectMeta, selectedNodeAnnotation, nodes[i].Name)
 			}

@@ -2,6 +2,7 @@ package backup
 
 import (
 	"context"
+	"strings"
 	"testing"
 
 	"github.com/cleat/cleat/internal/keys"
@@ -54,6 +55,14 @@ func TestRestoreElsewhere(t *testing.T) {
 		w.restore(Restore{Backup: name, To: workload.Ref{Name: "db-copy"}, Zone: "two"})
 		w.Want("persistentvolumeclaims/wal-db-copy-1", "spec.dataSource.name", name+"-1.wal-db-1", "metadata.labels", "",
 			"metadata.annotations", "map[note:mine volume.kubernetes.io/selected-node:c]")
+	})
+	inWorld(t, "with a claim that the pod names directly", func(w *world) {
+		w.claim("archive", keys.DriverName)
+		w.Put("statefulsets/db", "spec: {replicas: 1, template: {spec: {volumes: [{name: archive, persistentVolumeClaim: {claimName: archive}}]}}}")
+		result, err := Restore{Scope: w.Scope(), Backup: w.take(w.request("")).Name, To: workload.Ref{Name: "copy"}}.Run(w.t.Context())
+		if w.Must(err); len(result.Notes) != 1 || !strings.Contains(result.Notes[0], "claimName to copy-archive") {
+			w.t.Errorf("the notes are %q", result.Notes)
+		}
 	})
 	for _, c := range []struct {
 		source      workload.Ref

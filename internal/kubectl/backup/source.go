@@ -96,7 +96,7 @@ func (t *taking) records(ctx context.Context) (records []record, err error) {
 		return nil, err
 	}
 	for _, pod := range pods {
-		r := record{Version: recordVersion, Source: t.Source, Groups: len(pods), Named: t.Name != "", Ordinal: pod.ordinal, Omitted: slices.Clone(pod.shared)}
+		r := record{Version: recordVersion, Source: t.Source, Groups: len(pods), Named: t.Name != "", Series: t.Series, Ordinal: pod.ordinal, Omitted: slices.Clone(pod.shared)}
 		for _, name := range pod.shared {
 			t.notes.Add("The claim %s is left out, since all replicas share it. Back it up as pvc/%[1]s.", name)
 		}
@@ -141,6 +141,8 @@ func (t *taking) driverOf(ctx context.Context, name string) (string, error) {
 	// A user with rights in one namespace may not read volumes.
 	case apierrors.IsForbidden(err) && kube.ProvisionerOf(claim) != "":
 		return kube.ProvisionerOf(claim), nil
+	case apierrors.IsForbidden(err):
+		return "", fmt.Errorf("the claim %s was bound by hand, so only its PersistentVolume names its driver: let this account get persistentvolumes/%s: %w", name, claim.Spec.VolumeName, err)
 	case err != nil:
 		return "", fmt.Errorf("finding the driver of the claim %s: %w", name, err)
 	case pv.Spec.AWSElasticBlockStore != nil:

@@ -37,11 +37,11 @@ var unfinished = regexp.MustCompile(`code = (Unavailable|DeadlineExceeded|Aborte
 type Request struct {
 	workload.Scope
 	Source workload.Ref
-	// Name and Class are optional.
-	Name, Class  string
-	Keep         Retention
-	Wait, DryRun bool
-	Timeout      time.Duration
+	// Name, Series and Class are optional.
+	Name, Series, Class string
+	Keep                Retention
+	Wait, DryRun        bool
+	Timeout             time.Duration
 }
 
 // Result is the answer of `backup`.
@@ -73,7 +73,7 @@ func (r Request) Take(ctx context.Context) (Result, error) {
 	result := Result{Backup: planned, Pruned: []string{}, DryRun: r.DryRun, Notes: t.notes}
 	if r.DryRun {
 		planned.State = Ready
-		for _, b := range r.Keep.expired(append(all.Items, planned), r.Source, r.Now()) {
+		for _, b := range r.Keep.expired(r.own(append(all.Items, planned)), r.Now()) {
 			result.Pruned = append(result.Pruned, b.Name)
 		}
 		return result, nil
@@ -103,7 +103,7 @@ func (t *taking) plan(ctx context.Context, existing []Backup) (b Backup, err err
 	if err != nil {
 		return b, err
 	}
-	b = Backup{Namespace: t.Namespace, Name: t.Name, Source: t.Source, Created: t.Now().UTC().Truncate(time.Second), State: Starting, Named: t.Name != ""}
+	b = Backup{Namespace: t.Namespace, Name: t.Name, Source: t.Source, Series: t.Series, Created: t.Now().UTC().Truncate(time.Second), State: Starting, Named: t.Name != ""}
 	named := func(other Backup) bool { return other.Name == b.Name }
 	for at := b.Created; !b.Named && (b.Name == "" || slices.ContainsFunc(existing, named)); at = at.Add(time.Second) {
 		b.Name = generatedName(t.Source, at)

@@ -33,7 +33,7 @@ func (a *app) backupCommand() *cobra.Command {
 		Long: `Takes one VolumeGroupSnapshot for each pod. A pod's volumes are crash-consistent with each other,
 but two pods are not. Claims of other drivers are left out, with a note.
 
---keep deletes older backups of the same object. Only ready backups count, and the newest always stays.
+--keep deletes older backups of the same object and --series. Only ready backups count, and the newest always stays.
 A backup that you gave a --name is never pruned: delete it with kubectl delete volumegroupsnapshot -l ` + backup.NameLabel + `=NAME.`,
 		Example: `  kubectl cleat backup sts/postgres --keep=7
   kubectl cleat backup sts/postgres --name=before-upgrade`,
@@ -60,6 +60,7 @@ A backup that you gave a --name is never pruned: delete it with kubectl delete v
 	command.Flags().Var(&r.Keep, "keep", "Keep this many ready backups, such as 7, or those of this age, such as 30d (default: all)")
 	command.Flags().BoolVar(&r.Wait, "wait", true, "Wait until the backup is ready")
 	a.addName(command, &r.Name, "name", "The backup's name (default: the object's name and the time)", nil)
+	a.addName(command, &r.Series, "series", "A name for the backups that --keep counts together, such as a schedule's (default: those that have none)", nil)
 	a.addName(command, &r.Class, "class", "The VolumeGroupSnapshotClass (default: the driver's default, or its only one)",
 		func(ctx context.Context, s workload.Scope, typed string) ([]string, cobra.ShellCompDirective) {
 			return namesOf(ctx, s.Dynamic.Resource(backup.Classes), "", typed)
