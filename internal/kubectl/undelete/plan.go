@@ -154,20 +154,23 @@ func scheduled(pods []*corev1.Pod, claim string) []*corev1.Pod {
 	return slices.DeleteFunc(workload.Using(pods, claim), func(pod *corev1.Pod) bool { return pod.Spec.NodeName == "" })
 }
 
-// checkSiblings refuses to restart a pod with one claim undeleted and another still empty, such as old data with a new log.
+// checkSiblings keeps a pod from having one claim undeleted and another lost unnoticed, such as old data with a new log.
 func (p *Plan) checkSiblings(volumes map[string]*corev1.PersistentVolume, claims map[string]*corev1.PersistentVolumeClaim, pods []*corev1.Pod) error {
+	planned := func(name string) bool {
+		return slices.ContainsFunc(p.Claims, func(item Item) bool { return item.Name == name })
+	}
 	for _, pod := range pods {
-		if !slices.Contains(p.DeletePods, pod.Name) {
+		if !slices.ContainsFunc(kube.ClaimsOf(pod), planned) {
 			continue
 		}
-		for _, name := range kube.ClaimsOf(pod) {
-			if slices.ContainsFunc(p.Claims, func(item Item) bool { return item.Name == name }) {
-				continue
-			}
-			if claim := claims[name]; claim != nil && claim.DeletionTimestamp != nil {
+		for _, name := range slices.DeleteFunc(kube.ClaimsOf(pod), planned) {
+			deleting := claims[name] != nil && claims[name].DeletionTimestamp != nil
+			switch found, _ := p.candidates(name, volumes, claims[name]); {
+			case deleting && slices.Contains(p.DeletePods, pod.Name):
 				return fmt.Errorf("the pod %s must restart, and its claim %s, which is being deleted, would then go: name pvc/%[2]s too", pod.Name, name)
-			}
-			if found, _ := p.candidates(name, volumes, claims[name]); len(found) > 0 {
+			case deleting:
+				p.Notes.Add("The claim %s is being deleted too, and goes when the pod %s ends. To keep it, undelete pvc/%[1]s as well.", name, pod.Name)
+			case len(found) > 0:
 				p.Notes.Add("The pod %s also uses the claim %s, which has a deleted volume too. To bring both back together, name pvc/%[2]s as well.", pod.Name, name)
 			}
 		}
@@ -193,7 +196,8 @@ func (p *Plan) planItem(target workload.Ref, volumes map[string]*corev1.Persiste
 	item.atRisk = hold.Reclaimable(pv) && !isHeld(pv, p.request.Now())
 	if pv.DeletionTimestamp != nil {
 		if item.atRisk {
-			return item, tooLate(pv.Name)
+			return item, fmt.Errorf(`%w. If the controller has not deleted the volume yet, this keeps it in EC2, as %s: kubectl patch pv %s -p '{"spec": {"persistentVolumeReclaimPolicy": "Retain"}}'`,
+				tooLate(pv.Name), ptr.Deref(pv.Spec.CSI, corev1.CSIPersistentVolumeSource{}).VolumeHandle, pv.Name)
 		}
 		// Nothing takes back the deletion of an object, so the volume gets a new one.
 		item.Volume = copyName(pv.Name)

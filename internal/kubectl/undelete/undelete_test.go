@@ -291,6 +291,13 @@ func TestUndelete(t *testing.T) {
 			w.Delete(pvcs + "wal")
 			w.WantRefusal(w.undelete(t.Context(), "pvc/data"), "name pvc/wal too")
 		},
+		"the pod's other claim is doomed too": func(t *testing.T, w *world) {
+			w.deleteClaims()
+			p, err := w.request("pvc/data").Plan(t.Context())
+			if w.Must(err); len(p.Notes) != 1 || !strings.Contains(p.Notes[0], "undelete pvc/wal as well") {
+				t.Errorf("the notes are %q", p.Notes)
+			}
+		},
 		"nothing is left": func(t *testing.T, w *world) {
 			w.held = false
 			w.deleteAll()
