@@ -13,7 +13,8 @@ as_root=()
 exec 9>"$CLEAT_CACHE/cluster/lock" # checkouts share the cache
 flock 9
 scripts/need.sh runc:runc /usr/lib/cni/ptp:containernetworking-plugins \
-  /usr/share/doc/busybox-static:busybox-static buildah:buildah debootstrap:debootstrap ip:iproute2 iptables:iptables
+  /usr/share/doc/busybox-static:busybox-static buildah:buildah debootstrap:debootstrap ip:iproute2 iptables:iptables \
+  mkfs.ext4:e2fsprogs mkfs.xfs:xfsprogs # the stand-in for aws-ebs-csi-driver formats with this machine's tools
 # Installing these two would start them as services, so their packages are only unpacked.
 daemons=$CLEAT_CACHE/cluster/daemons
 PATH=$PATH:$daemons/usr/bin
