@@ -69,12 +69,13 @@ func (c *claim) live() {
 	if c.source != nil {
 		does = 0
 	}
-	if c.backedUp != nil {
+	switch {
+	case c.backedUp != nil:
 		does = 0
 		c.serveBackups(c.dice("pods %s", c.name))
-	} else if c.multiAZ && c.source == nil {
+	case c.multiAZ && c.source == nil:
 		uses.Go(func() { c.movePods(c.dice("moves %s", c.name)) })
-	} else if does&attach != 0 {
+	case does&attach != 0:
 		for _, node := range c.nodes[c.zone][:oneOf(d, 1, 1, 2)] {
 			uses.Go(func() { c.runPods(c.dice("pods %s %s", c.name, node), node) })
 		}

@@ -85,7 +85,8 @@ func TestAHoldRunsOnlyFromARelease(t *testing.T) {
 }
 
 func TestParseDuration(t *testing.T) {
-	for text, want := range map[string]time.Duration{"0": 0, "0d": 0, "90s": 90 * time.Second, "1.5h": 90 * time.Minute, " 72H\n": 3 * day, "1d12h": 36 * time.Hour} {
+	const untidy = " 72H\n"
+	for text, want := range map[string]time.Duration{"0": 0, "0d": 0, "90s": 90 * time.Second, "1.5h": 90 * time.Minute, untidy: 3 * day, "1d12h": 36 * time.Hour} {
 		if got, err := ParseDuration(text); got != want || err != nil {
 			t.Errorf("%q: got %v, %v", text, got, err)
 		}

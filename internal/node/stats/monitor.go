@@ -66,15 +66,14 @@ func newMonitor(disks func() ([]host.Disk, error), source *pages, log *slog.Logg
 }
 
 func (m *monitor) run(ctx context.Context) error {
-	for {
+	for ctx.Err() == nil {
 		// On an error, keep the last result. The CSI calls that need the mount table report the cause.
 		if all, err := m.disks(); err == nil {
 			m.sample(all)
 		}
-		if sleep.For(ctx, sampleInterval) != nil {
-			return nil
-		}
+		_ = sleep.For(ctx, sampleInterval) // It fails only when ctx ends.
 	}
+	return nil
 }
 
 func (m *monitor) sample(all []host.Disk) {
@@ -142,6 +141,7 @@ func (m *monitor) ObserveStage(handle volume.ID, err error) {
 	defer m.mu.Unlock()
 	if err == nil {
 		delete(m.failedStages, handle)
+		delete(m.dead, handle) // It may have been mounted afresh between two samples.
 	} else if reason := volume.ReasonOf(err); reason != "" && reason != volume.WaitingForDisk {
 		m.failedStages[handle] = failedStage{volume.NoticeOf(err), time.Now()}
 	}

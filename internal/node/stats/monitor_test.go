@@ -230,6 +230,16 @@ func TestAFailedStageIsACondition(t *testing.T) {
 	})
 }
 
+func TestANewStageEndsADeadMount(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := watch(t)
+		w.ObserveMounts([]host.Mounted{{Handle: data, ID: data, Dead: "its filesystem has shut down"}})
+		w.want("INACCESSIBLE DeadMount")
+		w.ObserveStage(data, nil)
+		w.want()
+	})
+}
+
 func TestAScrapeLeavesAStalledDiskAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := watch(t)
