@@ -11,7 +11,8 @@ import (
 // trimsFreeSpace needs a node plugin with a short --trim-interval.
 func trimsFreeSpace(t *testing.T, c *cluster.Cluster) {
 	const deletedMiB = 64
-	c.Apply(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: $NAMESPACE}, provisioner: ebs.csi.aws.com, parameters: {type: gp3a}}`)
+	// Without the option, ext4 writes 16 MiB of inode tables at some moment after the mount.
+	c.Apply(`{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: $NAMESPACE}, provisioner: ebs.csi.aws.com, parameters: {type: gp3a}, mountOptions: [noinit_itable]}`)
 	c.CreateClaim(cluster.Claim{Name: "data", Class: c.Namespace})
 	c.RunPod(cluster.Pod{Name: "app", Claim: "data", Node: cluster.Node1})
 	disk, err := c.EC2.DiskFile(c.VolumeID("data"))
