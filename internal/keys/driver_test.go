@@ -6,15 +6,16 @@ import (
 	"testing"
 )
 
+// namesOf marks the workloads' names, which cannot collide with a Lease's.
 func namesOf(d Driver) []string {
-	return append(d.Leases(), d.String(), d.AttacherFinalizer(), d.StartupTaint(), d.AppController(), d.AppNodePlugin())
+	return append(d.Leases(), d.String(), d.AttacherFinalizer(), d.StartupTaint(), "app="+d.AppController(), "app="+d.AppNodePlugin())
 }
 
 func TestTheDefaultDriverKeepsItsNames(t *testing.T) {
 	want := []string{
 		"ebs-csi-aws-com", "external-resizer-ebs-csi-aws-com", "external-snapshotter-leader-ebs-csi-aws-com",
 		"external-attacher-leader-ebs-csi-aws-com", "cleat-controller", "ebs.csi.aws.com", "external-attacher/ebs-csi-aws-com",
-		"ebs.csi.aws.com/agent-not-ready", "ebs-csi-controller", "ebs-csi-node",
+		"ebs.csi.aws.com/agent-not-ready", "app=ebs-csi-controller", "app=ebs-csi-node",
 	}
 	d, err := ParseDriver(" EBS.csi.aws.com ")
 	if got := namesOf(d); err != nil || d.IsTrial() || !slices.Equal(got, want) {
