@@ -108,10 +108,9 @@ func classify(action string, err error) error {
 type client struct {
 	ec2 *ec2.Client
 
-	mu                       sync.Mutex
-	limiters                 map[string]*rate.Limiter
-	readTimes, mutationTimes []time.Duration
-	throttled                int
+	mu       sync.Mutex
+	limiters map[string]*rate.Limiter
+	callTally
 	// skews holds, for each reply with a Date, EC2's clock minus ours. One of them can be half a second off.
 	skews []time.Duration
 }
@@ -232,6 +231,18 @@ func (c *client) record(action string, e exchange, err error) {
 	default:
 		c.mutationTimes = append(c.mutationTimes, took)
 	}
+}
+
+// callTally is what a client has counted of its calls.
+type callTally struct {
+	throttled                int
+	readTimes, mutationTimes []time.Duration
+}
+
+func (c *client) tally() callTally {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return callTally{c.throttled, slices.Clone(c.readTimes), slices.Clone(c.mutationTimes)}
 }
 
 // skew is EC2's clock minus ours, or false if no reply had a Date.

@@ -22,12 +22,12 @@ var requestQuestions = []question{
 	},
 	{
 		id: "read-time", asks: "How long does a read take?", assumes: "Under 8 s.", last: true,
-		ask:     func(_ context.Context, r *run) (answer, error) { return requestTimes(r.readTimes) },
+		ask:     func(_ context.Context, r *run) (answer, error) { return requestTimes(r.tally().readTimes) },
 		follows: consequences{expected: asAssumed, otherwise: warning("Every wait for EC2 is longer. Run this again from the cluster's network.")},
 	},
 	{
 		id: "mutation-time", asks: "How long does a mutation take to be answered?", assumes: "Under 8 s.", last: true,
-		ask: func(_ context.Context, r *run) (answer, error) { return requestTimes(r.mutationTimes) },
+		ask: func(_ context.Context, r *run) (answer, error) { return requestTimes(r.tally().mutationTimes) },
 		follows: consequences{
 			expected:  asAssumed,
 			otherwise: warning("Such a request could take effect over 8 s after a controller died. Set --max-read-staleness above the longest time."),
@@ -92,8 +92,9 @@ func askOneClock(ctx context.Context, r *run) (answer, error) {
 }
 
 func askThrottling(_ context.Context, r *run) (answer, error) {
-	calls := r.throttled + len(r.readTimes) + len(r.mutationTimes)
-	return yesIf(r.throttled > 0, fmt.Sprintf("It throttled %d of over %d calls.", r.throttled, calls), fmt.Sprintf("It throttled none of over %d calls.", calls)), nil
+	t := r.tally()
+	calls := t.throttled + len(t.readTimes) + len(t.mutationTimes)
+	return yesIf(t.throttled > 0, fmt.Sprintf("It throttled %d of over %d calls.", t.throttled, calls), fmt.Sprintf("It throttled none of over %d calls.", calls)), nil
 }
 
 // lateEffectWatch is how long to look for the effect of a request that was given up.
