@@ -33,11 +33,12 @@ demo: disk-tools ## Take a volume through its life, against a simulated EC2
 
 GO_TEST = CLEAT_BIN='$(CURDIR)/bin' $(if $(filter 1,$(RACE)),CGO_ENABLED=1 go test -race -short,go test) -exec "'$(CURDIR)/scripts/as-root.sh'" -run='$(value RUN)'
 
+# Several packages mostly wait, so more of them run at once than there are processors.
 .PHONY: test
 test: build disk-tools ## Run the unit, property and sanity tests; RACE=1 adds the race detector, PKG= and RUN= select
 	$(if $(filter 1,$(RACE)),@scripts/need.sh gcc:gcc /usr/include/stdlib.h:libc6-dev:glibc-devel)
 	@scripts/need.sh strace:strace sfdisk:fdisk:util-linux cryptsetup:cryptsetup-bin:cryptsetup mkfs.minix:util-linux || ! scripts/as-root.sh test -w /
-	$(GO_TEST) $$(go list $(PKG) | grep -Ev '/tests/(conformance|e2e|footprint|guest|moto|upgrade)(/|$$)')
+	$(GO_TEST) -p=$$(($$(getconf _NPROCESSORS_ONLN) + 2)) $$(go list $(PKG) | grep -Ev '/tests/(conformance|e2e|footprint|guest|moto|upgrade)(/|$$)')
 
 .PHONY: sanity
 sanity: build disk-tools ## Run csi-sanity against the built plugins

@@ -30,7 +30,7 @@ func (env *testEnv) measure(first, last string, args ...string) result {
 			return r
 		case <-time.After(time.Millisecond):
 			env.mu.Lock()
-			if slices.ContainsFunc(env.requests, func(r string) bool { return strings.Contains(r, "/v1/io") }) {
+			if slices.ContainsFunc(env.requests, func(r string) bool { return strings.Contains(r, "node-a") && strings.Contains(r, "/v1/io") }) {
 				env.podReplies["node-a/v1/io"] = last
 			}
 			env.mu.Unlock()
