@@ -146,10 +146,10 @@ func TestAStalledDiskIsReportedUntilItAnswersAgain(t *testing.T) {
 	m := start(t, longDeviceWait)
 	d := m.newDisk("ext4").plug()
 	m.must(d.mount())
+	m.set(d.file(), d.ID) // Making the file reads the disk, so only its sync can be left to stall.
 	// At a byte a second, the first request is the last that completes.
 	m.human("block_set_io_throttle %s-drive 1 0 0 0 0 0", d.device)
 	began, synced := time.Now(), make(chan struct{})
-	m.set(d.file(), d.ID)
 	go func() {
 		defer close(synced)
 		unix.Sync()
