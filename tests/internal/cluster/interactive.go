@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"golang.org/x/term"
+
+	"github.com/cleat/cleat/internal/ec2sim"
 )
 
 // Interactive starts a cluster and writes out/cluster/enter, which runs a command in it. It then runs a shell,
@@ -29,7 +31,7 @@ func Interactive(options Options) (err error) {
 	enter := filepath.Join(checkout, "out", "cluster", "enter")
 	defer func() { err = errors.Join(err, os.Remove(enter), s.stop()) }()
 	_, err = s.command(ctx, config("redirect.yaml"), "kubectl", "create", "--filename=-")
-	if err := errors.Join(err, s.writeScripts(enter), s.serveFaults()); err != nil {
+	if err := errors.Join(err, s.addAdministrator(), s.writeScripts(enter), s.serveFaults()); err != nil {
 		return err
 	}
 	fmt.Printf("The cluster is ready, with node1 and node2 in %s and node3 in %s.\nIn it, kubectl, kubectl cleat and helm work, and so do these:\n", Zone, Zone2)
@@ -60,11 +62,20 @@ Logs are in %s. From another terminal or a script: %s [COMMAND]
 	return nil
 }
 
+// adminAccessKey is the person's. The controller's policy would not let them run `kubectl cleat verify`.
+const adminAccessKey = "dummy-admin"
+
+func (s *testbed) addAdministrator() error {
+	policy, err := ec2sim.ParsePolicy([]byte(`{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "*", "Resource": "*"}]}`))
+	s.EC2.Update(func(settings *ec2sim.Settings) { settings.Callers[adminAccessKey] = ec2sim.Caller{Policy: policy} })
+	return err
+}
+
 func (s *testbed) writeScripts(enter string) error {
 	quote := func(text string) string { return "'" + strings.ReplaceAll(text, "'", `'\''`) + "'" }
 	const start = "#!/bin/sh\nset -e\n"
 	inside := start
-	for _, variable := range append(s.environment(), "PATH="+s.path("bin")+":"+os.Getenv("PATH"), `PS1=cleat \w\$ `) {
+	for _, variable := range append(s.environment(), "AWS_ACCESS_KEY_ID="+adminAccessKey, "PATH="+s.path("bin")+":"+os.Getenv("PATH"), `PS1=cleat \w\$ `) {
 		inside += "export " + quote(variable) + "\n"
 	}
 	onNode, loadImage := start+"case $1 in\n", start
