@@ -60,9 +60,10 @@ cd "$work"
 truncate -s 1G disk{1..20} btrfs
 mkfs.btrfs -q btrfs >/dev/null
 cp --sparse=always btrfs btrfs-copy
-timeout --foreground 20m qemu-system-x86_64 -accel tcg -machine pc -cpu qemu64,+rdrand -smp 1 -m 768 \
+# The I/O timeout is long, as on AWS's images. Resetting a controller whose disk is stalled would hang QEMU.
+timeout --foreground --kill-after=10s 20m qemu-system-x86_64 -accel tcg -machine pc -cpu qemu64,+rdrand -smp 1 -m 768 \
   -nodefaults -no-user-config -nic none -display none -no-reboot \
-  -kernel "$kernel"/boot/vmlinuz-* -initrd initrd -append 'console=ttyS0 loglevel=1 panic=-1 mitigations=off cryptomgr.notests' \
+  -kernel "$kernel"/boot/vmlinuz-* -initrd initrd -append 'console=ttyS0 loglevel=1 panic=-1 mitigations=off cryptomgr.notests nvme_core.io_timeout=3600' \
   -qmp unix:monitor,server=on,wait=off -serial file:/dev/stdout -serial unix:monitor,reconnect=1 \
   2>qemu.log </dev/null | sed -u 's/\r$//' | tee console || true
 
