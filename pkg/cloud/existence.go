@@ -45,13 +45,17 @@ func (l *existenceLog) record(id string, created time.Time, byRead bool) {
 		mayBeShared := e.createdBy.IsZero() && volume.SnapshotID(id).Valid()
 		e.createdAfter, e.createdBy = later(e.createdAfter, l.clock.earliest(created)), earlier(e.createdBy, l.clock.latest(created))
 		// A miss counts only now: until here, the resource might have been deleted.
-		if !e.deleted() && !mayBeShared {
-			l.lag.Record(e.lastMissed, e.createdBy)
+		// If reads had shown it before, the miss may be right and this read the stale one. A later read tells.
+		if mayHaveVanished := byRead && e.seen && time.Since(e.lastMissed) < l.lag.Allowance(); !mayHaveVanished {
+			if !e.deleted() && !mayBeShared {
+				l.lag.Record(e.lastMissed, e.createdBy)
+			}
+			e.lastMissed = time.Time{}
 		}
 		if time.Since(e.deletedBy) > lag.Longest {
 			e.deletedBy = time.Time{} // the Recycle Bin has brought it back
 		}
-		e.seen, e.missingSince, e.lastMissed = e.seen || byRead, time.Time{}, time.Time{}
+		e.seen, e.missingSince = e.seen || byRead, time.Time{}
 	})
 }
 
