@@ -230,7 +230,12 @@ func (m *zoneMove) inheritedUntil(lasts time.Duration) time.Time {
 // showsAllAttachments reports whether the read is too new to have missed an attach to another instance.
 func (m *zoneMove) showsAllAttachments(ctx context.Context, o poll.Observation[volume.Volume]) bool {
 	id := m.request.Volume
-	since := later(m.inheritedUntil(0), m.attachments.lastUnshown(id, m.request.Instance, o.Value))
+	unshown := m.attachments.lastUnshown(id, m.request.Instance, o.Value)
+	if unshown.After(m.tookOver()) {
+		// No other leader can have ended that one, so a sudden lag is the likelier cause. A failover cannot be taken back.
+		unshown = unshown.Add(m.lag.WorstCase() - m.lag.Allowance())
+	}
+	since := later(m.inheritedUntil(0), unshown)
 	if until := m.ownInFlightUntil(ctx, attachVolume); !m.attachments.releasedSince(id, until) {
 		since = later(since, until)
 	}

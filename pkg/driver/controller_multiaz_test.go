@@ -186,6 +186,18 @@ func TestNoFailoverOntoAnAbandonedAttachment(t *testing.T) {
 	})
 }
 
+func TestASuddenLagDoesNotHideTheWriterFromAFailover(t *testing.T) {
+	inWorld(t, func(w *world) {
+		id, standby := w.twoZones()
+		time.Sleep(30 * time.Second)
+		w.sim.Update(func(s *ec2sim.Settings) { s.Staleness = ec2sim.Fixed(time.Minute) })
+		if err := w.publish(w.within(6*time.Minute), id, standby); err == nil {
+			t.Error("the volume was published to a second instance")
+		}
+		equal(w, "failovers", len(w.sim.Failovers(id)), 0)
+	})
+}
+
 func TestALostNodesDeletionDoesNotStrandTheVolume(t *testing.T) {
 	inStaleWorlds(t, func(w *world) {
 		id, standby := w.twoZones()

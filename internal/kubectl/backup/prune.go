@@ -66,14 +66,14 @@ func (r *Retention) expired(all []Backup, now time.Time) (expired []Backup) {
 	noneReady := !slices.ContainsFunc(all, func(b Backup) bool { return b.State == Ready })
 	for _, b := range slices.Backward(all) {
 		var keep bool
-		switch {
-		case b.State == Ready:
+		switch b.State {
+		case Ready:
 			ready++
 			keep = ready == 1 || ready <= r.count || now.Sub(b.Created) < r.age
-		case b.State == Deleting:
+		case Deleting:
 			// A run that was killed while it pruned has left the other groups.
 			keep = !slices.ContainsFunc(b.Groups, func(g Group) bool { return g.State != Deleting })
-		case b.State == Pending:
+		case Pending:
 			keep = ready == 0
 		default:
 			failed++
