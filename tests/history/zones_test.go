@@ -149,7 +149,8 @@ func (k *checker) checkStaysActive(c *call) {
 	until := k.next(c, unpublish)
 	for _, version := range k.volumes[c.volume] {
 		v := version.Value
-		if version.Since.After(c.end) && version.Since.Before(until) && exists(v) && v.Zone != k.zoneOf[c.node] && !k.hadWord(c.volume, c.node, version.Since) {
+		attached := v.Attachment(c.node).State != ec2sim.Detached // It is not once the instance has died.
+		if version.Since.After(c.end) && version.Since.Before(until) && exists(v) && attached && v.Zone != k.zoneOf[c.node] && !k.hadWord(c.volume, c.node, version.Since) {
 			k.report(leftOnStandby, limitIf(k.quirks.FailoverShownEarly, shownEarly), version.Since, "%s, after %s", volumeText(v), c)
 			return
 		}
