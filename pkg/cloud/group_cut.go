@@ -364,5 +364,23 @@ func (g *groupTaker) verifyAfterwards(ctx context.Context, c cut) error {
 			return attachedMeanwhile(s.Volume, instance)
 		}
 	}
+	if slices.ContainsFunc(c.members, func(s volume.Snapshot) bool { return s.Tags[keys.TagGroupAlone] != "" }) {
+		return g.checkNotDiscarded(ctx, c)
+	}
+	return nil
+}
+
+// checkNotDiscarded makes sure that no stale read has shown a cut which its maker found inconsistent, and deleted.
+func (g *groupTaker) checkNotDiscarded(ctx context.Context, c cut) error {
+	operation.WaitingFor(ctx, "waiting for EC2 to show that the group's snapshots still exist")
+	o, err := g.snapshotsNamed.ReadSince(ctx, g.spec.Member.Name, g.freshnessFor(ctx, "cut "+string(c.id), time.Now()))
+	if err != nil {
+		return err
+	}
+	for _, member := range c.members {
+		if !slices.ContainsFunc(o.Value, func(s volume.Snapshot) bool { return s.ID == member.ID }) {
+			return fmt.Errorf("snapshot %s of an earlier try has been deleted, so the next try takes the group again", member.ID)
+		}
+	}
 	return nil
 }

@@ -122,6 +122,22 @@ func TestGroupThatSpansNodesIsRefused(t *testing.T) {
 	})
 }
 
+func TestAGroupThatItsMakerDeletedIsNotAdopted(t *testing.T) {
+	inWorld(t, func(w *world) {
+		volumes := []string{w.oldVolume(), w.oldVolume()}
+		w.mustGroup(volumes)
+		time.Sleep(time.Minute)
+		w.sim.Update(func(s *ec2sim.Settings) { s.Staleness = ec2sim.Fixed(3 * time.Second) })
+		for _, s := range w.sim.Snapshots() {
+			_, err := w.sim.Do("DeleteSnapshot", map[string]string{"SnapshotId": s.ID})
+			w.ok(err)
+		}
+		w.restart()
+		_, err := w.createGroup(w.ctx(), volumes)
+		w.fails(err, codes.Unavailable, "has been deleted")
+	})
+}
+
 func TestGroupIsTakenWhileAZoneIsLost(t *testing.T) {
 	inStaleWorlds(t, func(w *world) {
 		data, standby := w.twoZones()
