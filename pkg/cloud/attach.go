@@ -171,7 +171,7 @@ func (w *attachWatch) wait(ctx context.Context) (v volume.Volume, err error) {
 		return v, err
 	}
 	w.when = w.volumes.Confirmation(w.answered, nil)
-	expected := w.expect(&w.attaching, attachVolume)
+	expected := w.expectMove(&w.attaching, attachVolume, w.key().volume)
 	o, err := watch(ctx, expected)
 	if err == nil {
 		expected.Met(o.At)

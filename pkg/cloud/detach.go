@@ -168,7 +168,7 @@ func (w *detachWatch) wait(ctx context.Context) (poll.Observation[volume.Volume]
 		w.pause = min(max(2*w.pause, 500*time.Millisecond), 5*time.Second)
 		when = poll.Soon(w.pause)
 	case w.refusal == nil:
-		expected = w.expect(&w.detaching, detachVolume)
+		expected = w.expectMove(&w.detaching, detachVolume, w.key.volume)
 		when = expected
 	}
 	o, err := w.volumes.Watch(ctx, w.key.volume, when, func(o poll.Observation[volume.Volume]) bool { return w.observe(ctx, o) })

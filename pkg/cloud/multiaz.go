@@ -273,7 +273,7 @@ func (m *zoneMove) failOver(ctx context.Context, source string) error {
 	case err == nil:
 		m.failovers.Put(id, lastFailover{target: m.zone, answered: now, accepted: true, overBy: now.Add(failoverGivenUp)}, rememberFacts)
 		m.log.Info("failing a volume over", "volume", id, "from", source, "to", m.zone)
-		m.first = m.expect(&m.failingOver, failoverVolumes)
+		m.first = m.expectMove(&m.failingOver, failoverVolumes, id)
 		return nil
 	case inFlightUntil.After(sent):
 		m.failovers.Put(id, lastFailover{target: m.zone, answered: now, overBy: inFlightUntil.Add(failoverTakes)}, rememberFacts)

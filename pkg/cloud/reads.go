@@ -38,6 +38,14 @@ func (c *Cloud) expect(f *poll.Forecast, a *action) *poll.Expectation {
 	return f.Expect(func() time.Duration { return c.pacer.Backlog(a.Action) })
 }
 
+// expectMove is expect for a step of a volume's way between nodes. A Multi-AZ volume has three such steps
+// in a row while its database is down, so they are worth more reads.
+func (c *Cloud) expectMove(f *poll.Forecast, a *action, id volume.ID) *poll.Expectation {
+	e := c.expect(f, a)
+	e.Urgent, _ = c.multiAZ.Get(id)
+	return e
+}
+
 // beforeQueueing is the schedule of a read that comes ahead of a mutation. While that mutation has a
 // queue the read is in no hurry, and one can serve many.
 func (c *Cloud) beforeQueueing(a *action) poll.Schedule {

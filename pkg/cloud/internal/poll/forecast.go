@@ -18,6 +18,8 @@ const (
 	priorWeight = 0.6
 	// readPrice is the delay that one read is worth, as a share of the time that the work takes.
 	readPrice = 0.04
+	// urgency divides that price for urgent work, which gives about half the delay for twice the reads.
+	urgency = 4
 	// longestGap bounds the time between two reads.
 	longestGap = 15 * time.Second
 )
@@ -84,7 +86,7 @@ func (f *Forecast) observe(notYet, done time.Duration) {
 // next says how long after its start to read about work that was not done after elapsed: when the
 // delay to expect from not looking reaches the price of a read. A backlog of such work
 // raises that price: callers then spend their time in the queue, and the same delay matters less.
-func (f *Forecast) next(elapsed, backlog time.Duration) time.Duration {
+func (f *Forecast) next(elapsed, backlog time.Duration, urgent bool) time.Duration {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	now, typical := elapsed.Seconds(), f.median()
@@ -93,7 +95,11 @@ func (f *Forecast) next(elapsed, backlog time.Duration) time.Duration {
 		ahead += f.weightBetween(i, now, math.Inf(1))
 	}
 	// Work that is far overdue is no longer typical work, and its own age sets the scale.
-	price := readPrice * (max(typical, now/3) + backlog.Seconds()/2) * ahead
+	scale := max(typical, now/3)
+	if urgent {
+		scale /= urgency
+	}
+	price := readPrice * (scale + backlog.Seconds()/2) * ahead
 	latest := elapsed + min(seconds(max(2*typical, now/2)), longestGap)
 
 	var done, delay float64

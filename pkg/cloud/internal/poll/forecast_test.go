@@ -13,7 +13,7 @@ func follow(f *Forecast, n int, takes func() float64) (reads, delay float64) {
 	for range n {
 		done, notYet := takes(), time.Duration(0)
 		for {
-			at := f.next(notYet, 0)
+			at := f.next(notYet, 0, false)
 			if reads++; at.Seconds() >= done {
 				f.observe(notYet, at)
 				delay, total = delay+at.Seconds()-done, total+done
@@ -62,8 +62,18 @@ func TestForecastUnlearns(t *testing.T) {
 
 func TestForecastReadsLessOftenBehindABacklog(t *testing.T) {
 	var f Forecast
-	if alone, behind := f.next(time.Second, 0), f.next(time.Second, 20*time.Second); behind <= alone {
+	if alone, behind := f.next(time.Second, 0, false), f.next(time.Second, 20*time.Second, false); behind <= alone {
 		t.Errorf("the next read is at %v alone, and at %v behind a backlog", alone, behind)
+	}
+}
+
+func TestForecastReadsUrgentWorkSoonerExceptBehindABacklog(t *testing.T) {
+	var f Forecast
+	ratio := func(backlog time.Duration) float64 {
+		return float64(f.next(time.Second, backlog, true)-time.Second) / float64(f.next(time.Second, backlog, false)-time.Second)
+	}
+	if alone, behind := ratio(0), ratio(time.Minute); alone > 0.6 || behind < 0.9 {
+		t.Errorf("urgent work has %.2f of the usual gap alone, and %.2f behind a backlog", alone, behind)
 	}
 }
 
@@ -78,7 +88,7 @@ func TestForecastAlwaysNamesALaterReadAndNotTooLate(t *testing.T) {
 		for range 50 {
 			f.observe(some(), some())
 			elapsed, backlog := some(), some()
-			if gap := f.next(elapsed, backlog) - elapsed; gap <= 0 || gap > longestGap {
+			if gap := f.next(elapsed, backlog, false) - elapsed; gap <= 0 || gap > longestGap {
 				t.Fatalf("after %v, with a backlog of %v, the next read comes in %v", elapsed, backlog, gap)
 			}
 		}

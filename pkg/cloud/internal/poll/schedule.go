@@ -77,6 +77,8 @@ type Expectation struct {
 	began    time.Time
 	backlog  func() time.Duration
 	notYet   time.Duration
+	// Urgent work is read more often, except behind a backlog.
+	Urgent bool
 }
 
 // Expect starts the clock on work that EC2 has just accepted. backlog is how long more of the kind would queue.
@@ -89,7 +91,7 @@ func (e *Expectation) Next(last time.Time) time.Time {
 	if !last.IsZero() {
 		e.notYet = last.Sub(e.began)
 	}
-	return e.began.Add(e.forecast.next(e.notYet, e.backlog()))
+	return e.began.Add(e.forecast.next(e.notYet, e.backlog(), e.Urgent))
 }
 
 // Met records that the read which began at this time showed the work done.
