@@ -41,20 +41,28 @@ func BenchmarkZone(b *testing.B) {
 		reportShares(b, "move", moves)
 	})
 
-	b.Run("terminated", func(b *testing.B) {
-		s := &failoverTest{Cluster: start(b), t: b}
-		var totals, lessEC2 []time.Duration
-		for i, from, to := 0, cluster.Node1, cluster.Node3; i < samples; i, from, to = i+1, to, from {
-			time.Sleep(rand.N(10 * time.Second)) // between two renewals of the node's Lease
-			total, ec2 := timeTermination(s.Cluster, from, to)
-			totals, lessEC2 = append(totals, total), append(lessEC2, total-ec2)
-			b.Logf("%.2f s, of which EC2 %.2f", total.Seconds(), ec2.Seconds())
-			s.replace(s.Node(from))
-		}
-		b.ReportMetric(median(totals).Seconds(), "median-s")
-		b.ReportMetric(median(lessEC2).Seconds(), "median-s-less-EC2")
-		b.ReportMetric(slices.Max(lessEC2).Seconds(), "max-s-less-EC2")
-	})
+	// An instance that is terminated at once leaves the time to miss its heartbeat in the figure. One that first shuts down hides it.
+	for name, shuttingDown := range map[string]time.Duration{"terminated": 0, "shut-down": 15 * time.Second} {
+		b.Run(name, func(b *testing.B) {
+			s := &failoverTest{Cluster: start(b), t: b}
+			var totals, lessEC2 []time.Duration
+			for i, from, to := 0, cluster.Node1, cluster.Node3; i < samples; i, from, to = i+1, to, from {
+				time.Sleep(rand.N(10 * time.Second)) // between two renewals of the node's Lease
+				if shuttingDown > 0 {
+					s.Node(from).Kill()
+					s.setState(s.Node(from), ec2sim.ShuttingDown)
+					time.Sleep(shuttingDown + rand.N(5*time.Second)) // between two reads of the instance
+				}
+				total, ec2 := timeTermination(s.Cluster, from, to)
+				totals, lessEC2 = append(totals, total), append(lessEC2, total-ec2)
+				b.Logf("%.2f s, of which EC2 %.2f", total.Seconds(), ec2.Seconds())
+				s.replace(s.Node(from))
+			}
+			b.ReportMetric(median(totals).Seconds(), "median-s")
+			b.ReportMetric(median(lessEC2).Seconds(), "median-s-less-EC2")
+			b.ReportMetric(slices.Max(lessEC2).Seconds(), "max-s-less-EC2")
+		})
+	}
 }
 
 // timeTermination times from EC2's first "terminated" to the pod being ready. EC2's part is the detach, the failover and the attach.
