@@ -147,8 +147,10 @@ func (d *drift) pass(ctx context.Context, known firstSeen, full bool) (firstSeen
 func (d *drift) expectations() map[volume.ID][]*inventory.Attachment {
 	expected := map[volume.ID][]*inventory.Attachment{}
 	for v := range d.Inventory.Volumes.All() {
-		if v.ID.Valid() {
-			expected[v.ID] = slices.AppendSeq(expected[v.ID], d.Inventory.AttachmentsOf(v.Name))
+		attachments := slices.Collect(d.Inventory.AttachmentsOf(v.Name))
+		// A held volume costs no call, once it has left its node.
+		if held := v.ShowsHold && v.Reclaimable != nil; v.ID.Valid() && (!held || len(attachments) > 0) {
+			expected[v.ID] = append(expected[v.ID], attachments...)
 		}
 	}
 	for a := range d.Inventory.Attachments.All() {

@@ -7,10 +7,12 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus/testutil"
+	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 
 	"github.com/cleat/cleat/internal/kube"
 	"github.com/cleat/cleat/internal/kube/automation"
+	"github.com/cleat/cleat/internal/kube/hold"
 	"github.com/cleat/cleat/internal/testutil/kubetest"
 	"github.com/cleat/cleat/pkg/volume"
 )
@@ -234,6 +236,19 @@ func TestAQuietClusterCostsOneReadAnInterval(t *testing.T) {
 		before := r.ec2.readCount()
 		kubetest.Pass(time.Hour)
 		if reads := r.ec2.readCount() - before; reads != 60 {
+			t.Errorf("%d reads in an hour", reads)
+		}
+	})
+}
+
+func TestAHeldVolumeIsNotReadForDrift(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.pv.Annotations = map[string]string{hold.UntilAnnotation: hold.UnknownEnd}
+		r.pv.Spec.PersistentVolumeReclaimPolicy, r.pv.Status.Phase = corev1.PersistentVolumeReclaimDelete, corev1.VolumeReleased
+		r.put(r.pv, r.node)
+		r.start()
+		kubetest.Pass(time.Hour)
+		if reads := r.ec2.readCount(); reads != 0 {
 			t.Errorf("%d reads in an hour", reads)
 		}
 	})

@@ -57,8 +57,8 @@ func BenchmarkHeldVolumes(b *testing.B) {
 			b.Errorf("%s names a held volume", call.Action)
 		}
 	}
-	if deletes := len(c.EC2.Calls("DeleteVolume")); deletes != 2*samples {
-		b.Errorf("EC2 got %d DeleteVolume calls, want %d", deletes, 2*samples)
+	if left := len(c.EC2.Volumes()); left != held {
+		b.Errorf("EC2 has %d volumes, want the %d that are held", left, held)
 	}
 	c.WaitEvent(last, "VolumeFailedDelete")
 }
