@@ -49,6 +49,7 @@ func runTrial(t *testing.T, c *cluster.Cluster, kept []string) {
 	c.Provision("swap", 1)
 	wantUnwritten := s.makeSwap("swap-0")
 	app.wantWriting()
+	c.WaitReady("app") // Kubelet may report it only after it has begun to write.
 	before := s.theirObjects(kept)
 
 	s.install()
