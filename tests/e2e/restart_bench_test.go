@@ -16,12 +16,15 @@ import (
 )
 
 // By default a sidecar's Lease must expire in a rollout, and that wait would hide any of the controller's.
+// With groups on, the snapshotter never stops its group workers, and so never releases its Lease.
 const sidecarsHandOverAtOnce = `
 sidecars:
-  resizer: &atOnce
+  resizer:
     additionalArgs: [--feature-gates=ReleaseLeaderElectionOnExit=true]
     leaderElection: {retryPeriod: 1s}
-  snapshotter: *atOnce
+  snapshotter:
+    additionalArgs: ["--feature-gates=ReleaseLeaderElectionOnExit=true,CSIVolumeGroupSnapshot=false"]
+    leaderElection: {retryPeriod: 1s}
 `
 
 // An operation is a kind of work. Each round has its own claim for it, named like "resize-0".
