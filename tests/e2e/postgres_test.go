@@ -323,6 +323,7 @@ func (p *postgresTest) deleteAndUndelete() {
 
 func (p *postgresTest) moveBetweenZones() {
 	from := p.Node(p.WaitReady(postgresPod).Spec.NodeName).Zone
+	waitInSync(p.Cluster, "data-postgres-0", "wal-postgres-0")
 	p.Apply(`{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: postgres}, spec: {maxUnavailable: 0, selector: {matchLabels: {app: postgres}}}}`)
 	if _, err := p.TryCleat("", "failover", "pvc/data-postgres-0", "--yes"); err == nil || !strings.Contains(err.Error(), "may not be evicted") {
 		p.t.Fatalf("under a budget that allows nothing, the drill says %v", err)

@@ -145,6 +145,16 @@ func (w *zoneWriter) wantRecovered() {
 	w.wantIntact()
 }
 
+// waitInSync returns once no read can show a standby as behind. A read that shows it in sync can be followed by a staler one.
+func waitInSync(c *cluster.Cluster, claims ...string) {
+	for _, claim := range claims {
+		c.Eventually("the standby of "+claim+" is in sync", func() error {
+			return isState(c.EC2.Volume(c.VolumeID(claim)).Replication, ec2sim.InSync)
+		})
+	}
+	time.Sleep(cluster.MaxReadLag)
+}
+
 // setFencing says whether EBS stops the I/O of an attachment outside the active zone. Without that, only Cleat keeps two writers apart.
 func setFencing(c *cluster.Cluster, fences bool) {
 	c.EC2.Update(func(s *ec2sim.Settings) { s.Quirks.FailoverDoesNotFence, s.Quirks.StandbyTakesIO = !fences, !fences })
@@ -187,6 +197,7 @@ func TestZoneFailover(t *testing.T) {
 
 	t.Log("a drill takes the pod back, past the device names that the forced detaches left unusable")
 	setFencing(c, false)
+	waitInSync(c, db.claim)
 	c.Eventually("a drill can succeed", func() error {
 		_, err := c.TryCleat("", "failover", "pvc/"+db.claim, "--dry-run")
 		return err
