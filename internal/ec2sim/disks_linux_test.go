@@ -211,6 +211,36 @@ func TestOnlyTheActiveZoneWrites(t *testing.T) {
 	equal(t, writes(second, "never"), false)
 }
 
+// The disks are on a tmpfs, as in the test cluster. That takes a stray write at any offset.
+func TestAFenceLosesNoAcknowledgedWrite(t *testing.T) {
+	testenv.NeedRoot(t)
+	dir := must(os.MkdirTemp("/dev/shm", "disks"))
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	w := diskWorld{newWorld(t, ec2sim.Config{DiskDir: dir}), dir}
+	id := w.AddVolume(ec2sim.Volume{}).ID
+	device, block := w.open(id, w.instance(), unix.O_DIRECT), must(unix.Mmap(-1, 0, 4096, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))
+	var acknowledged atomic.Uint64
+	for range 10 {
+		before := acknowledged.Load()
+		var writer sync.WaitGroup
+		writer.Go(func() {
+			for t.Context().Err() == nil {
+				binary.LittleEndian.PutUint64(block, acknowledged.Load()+1)
+				if _, err := device.WriteAt(block, 0); err != nil {
+					return
+				}
+				acknowledged.Add(1)
+			}
+		})
+		eventually(t, "a write is acknowledged", func() bool { return acknowledged.Load() > before })
+		w.UpdateVolume(id, func(v *ec2sim.Volume) { v.Impaired = true })
+		writer.Wait()
+		w.UpdateVolume(id, func(v *ec2sim.Volume) { v.Impaired = false })
+		must(device.ReadAt(block, 0))
+		equal(t, binary.LittleEndian.Uint64(block), acknowledged.Load())
+	}
+}
+
 // A writer puts each number on one disk and then on the other, at an offset that was a hole. A snapshot must hold an
 // unbroken run of them, and the second disk can be at most one behind.
 func TestSnapshotsOfBusyDisksAreCrashConsistent(t *testing.T) {

@@ -121,15 +121,15 @@ func (l *loopDevice) close() error {
 	return err
 }
 
-// setFenced moves the device far past the end of its file, or back. There it has no size, and all of its I/O fails,
-// also that of a mounted filesystem, which the read-only mark would not stop.
+// setFenced limits the device to less than a sector, or lifts the limit. All of its I/O then fails, also that of a
+// mounted filesystem, which the read-only mark would not stop. A write that is under way still lands where it should.
 func (l *loopDevice) setFenced(fenced bool) error {
 	info, err := unix.IoctlLoopGetStatus64(l.fd())
 	if err != nil {
 		return err
 	}
-	if info.Offset = 0; fenced {
-		info.Offset = 1 << 62
+	if info.Sizelimit = 0; fenced {
+		info.Sizelimit = 1
 	}
 	return unix.IoctlLoopSetStatus64(l.fd(), info)
 }
